@@ -1,0 +1,25 @@
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+setup(
+    name="vllm-ascend-cache",
+    version="0.1.0",
+    description="Reproducible sampling and better KV caching for vLLM on the Ascend 310P",
+    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="Apache-2.0",
+    python_requires=">=3.10",
+    packages=find_packages(include=["vllm_ascend_cache*"]),
+    # vLLM brings all of these, so an install into its image changes nothing else.
+    install_requires=["msgspec", "numpy", "packaging", "prometheus-client", "pydantic>=2", "tqdm"],
+    # vLLM and vllm-ascend pin different versions of torch, so pip must never be asked to resolve them.
+    extras_require={
+        "ascend": ["torch", "torch-npu", "vllm", "vllm-ascend"],
+        "plot": ["matplotlib"],
+    },
+    entry_points={
+        "vllm.general_plugins": ["ascend_cache = vllm_ascend_cache.plugin:register"],
+        "console_scripts": ["vllm-ascend-cache = vllm_ascend_cache.cli.main:main"],
+    },
+)

@@ -1,0 +1,1 @@
+"""The `vllm-ascend-cache` command."""

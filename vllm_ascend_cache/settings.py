@@ -1,0 +1,64 @@
+"""Every option, read from `VLLM_ASCEND_CACHE_*` environment variables and validated once."""
+
+import difflib
+import os
+from collections.abc import Mapping
+from functools import cache
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+PREFIX = "VLLM_ASCEND_CACHE_"
+
+
+class SettingError(ValueError):
+    """A setting has a value that is not allowed, or asks for something that cannot be given."""
+
+
+class Settings(BaseModel):
+    """A field's description says which values are allowed, and is quoted in the error for any other."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    enable: bool = Field(default=True, description="0 or 1")
+    full_sort: bool = Field(default=False, description="0 or 1")
+    # None stands for two blocks' worth, which only the scheduler can work out.
+    decode_reserve: int | None = Field(default=None, ge=0, description="a whole number of tokens, 0 or more")
+
+
+def variable(field: str) -> str:
+    return PREFIX + field.upper()
+
+
+VARIABLES = tuple(variable(field) for field in Settings.model_fields)
+
+
+def parse(environ: Mapping[str, str]) -> Settings:
+    """Validate the settings in `environ`. An empty value counts as unset, as container files often leave it."""
+    given = {field: text for field in Settings.model_fields if (text := environ.get(variable(field), "").strip())}
+    try:
+        return Settings.model_validate(given)
+    except ValidationError as error:
+        fields = dict.fromkeys(str(problem["loc"][0]) for problem in error.errors())
+        problems = (
+            f"{variable(field)}={given[field]!r} is not allowed: use {Settings.model_fields[field].description}."
+            for field in fields
+        )
+        raise SettingError(" ".join(problems)) from None
+
+
+@cache
+def current() -> Settings:
+    """This process's settings."""
+    return parse(os.environ)
+
+
+def misspellings(environ: Mapping[str, str]) -> list[str]:
+    """One message for each variable that has our prefix and names no setting."""
+    fields = [field.upper() for field in Settings.model_fields]
+    messages = []
+    for name in sorted(environ):
+        if name.upper().startswith(PREFIX) and name not in VARIABLES:
+            close = difflib.get_close_matches(name.upper().removeprefix(PREFIX), fields, n=1, cutoff=0.5)
+            hint = f"Did you mean {PREFIX}{close[0]}?" if close else f"The settings are {', '.join(VARIABLES)}."
+            messages.append(f"{name} is not a setting, and is ignored. {hint}")
+    return messages
