@@ -1,0 +1,1 @@
+"""Which KV blocks are admitted and kept. Nothing here knows vLLM."""

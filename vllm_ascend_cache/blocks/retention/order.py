@@ -1,0 +1,100 @@
+"""Eviction orders that know nothing of priority: what they share, and the two plain ones."""
+
+from abc import ABC, abstractmethod
+from collections import OrderedDict
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Generic, TypeVar
+
+Key = TypeVar("Key", bound=Hashable)
+
+MAX_COUNTED_HITS = 63
+
+
+def history_limit(capacity: int) -> int:
+    """How many evicted keys a cache of `capacity` blocks remembers."""
+    return max(min(16 * capacity, 1 << 18), 1 << 16, capacity)
+
+
+class Order(ABC, Generic[Key]):
+    """Ranks the idle keys. The calls mean what `RetentionPolicy`'s do, but `evict` is never asked for too many."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def __contains__(self, key: Key) -> bool:
+        """Whether `key` is idle or in use."""
+
+    @abstractmethod
+    def is_in_use(self, key: Key) -> bool: ...
+
+    @abstractmethod
+    def use(self, keys: Sequence[Key]) -> list[Key]:
+        """Returns those of `keys` that are remembered as evicted."""
+
+    @abstractmethod
+    def release(self, keys: Sequence[Key]) -> None: ...
+
+    @abstractmethod
+    def evict(self, count: int) -> list[Key]: ...
+
+    @abstractmethod
+    def discard(self, keys: Iterable[Key]) -> None: ...
+
+
+class HitsThenRecency(Order[Key]):
+    """Fewest hits first, then least recently used. Eviction forgets the hits. With `max_hits=0` this is LRU."""
+
+    def __init__(self, capacity: int, max_hits: int = MAX_COUNTED_HITS) -> None:
+        self._max_hits = max_hits
+        self._history_limit = history_limit(capacity)
+        self._queues: list[OrderedDict[Key, None]] = [OrderedDict() for _ in range(max_hits + 1)]
+        self._idle: dict[Key, int] = {}
+        self._in_use: dict[Key, int] = {}
+        self._evicted: OrderedDict[Key, bool] = OrderedDict()
+
+    def __len__(self) -> int:
+        return len(self._idle)
+
+    def __contains__(self, key: Key) -> bool:
+        return key in self._idle or key in self._in_use
+
+    def is_in_use(self, key: Key) -> bool:
+        return key in self._in_use
+
+    def use(self, keys: Sequence[Key]) -> list[Key]:
+        returned = []
+        for key in keys:
+            if (hits := self._idle.pop(key, None)) is not None:
+                del self._queues[hits][key]
+            elif (hits := self._in_use.get(key)) is None:
+                hits = -1
+                if self._evicted.pop(key, False):
+                    returned.append(key)
+            self._in_use[key] = hits + (hits < self._max_hits)
+        return returned
+
+    def release(self, keys: Sequence[Key]) -> None:
+        for key in keys:
+            if (hits := self._in_use.pop(key, None)) is not None:
+                self._idle[key] = hits
+                self._queues[hits][key] = None
+
+    def evict(self, count: int) -> list[Key]:
+        victims: list[Key] = []
+        for queue in self._queues:
+            victims += [queue.popitem(last=False)[0] for _ in range(min(count - len(victims), len(queue)))]
+            if len(victims) == count:
+                break
+        for key in victims:
+            del self._idle[key]
+            self._evicted[key] = True
+        for _ in range(len(self._evicted) - self._history_limit):
+            self._evicted.popitem(last=False)
+        return victims
+
+    def discard(self, keys: Iterable[Key]) -> None:
+        for key in keys:
+            self._in_use.pop(key, None)
+            if (hits := self._idle.pop(key, None)) is not None:
+                del self._queues[hits][key]

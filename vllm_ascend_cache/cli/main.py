@@ -1,0 +1,38 @@
+"""Dispatches to the subcommands.
+
+Each subcommand's module offers `add_parser(subparsers)` and sets `run=` to a function that takes
+the parsed arguments and returns the exit status. It imports anything heavy inside that function.
+"""
+
+import argparse
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+_SUBCOMMANDS: tuple[str, ...] = ()
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="vllm-ascend-cache", description="Tools for vLLM's KV cache on the Ascend 310P."
+    )
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name in _SUBCOMMANDS:
+        importlib.import_module(f"vllm_ascend_cache.cli.{name}").add_parser(subparsers)
+    args = parser.parse_args(argv)
+    try:
+        status = args.run(args)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        # The reader left, as `head` does. Python flushes again on exit, and must not fail then.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    return status or 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
