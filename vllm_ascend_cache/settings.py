@@ -4,8 +4,10 @@ import difflib
 import os
 from collections.abc import Mapping
 from functools import cache
+from pathlib import Path
+from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ByteSize, ConfigDict, Field, ValidationError
 
 PREFIX = "VLLM_ASCEND_CACHE_"
 
@@ -23,6 +25,12 @@ class Settings(BaseModel):
     full_sort: bool = Field(default=False, description="0 or 1")
     # None stands for two blocks' worth, which only the scheduler can work out.
     decode_reserve: int | None = Field(default=None, ge=0, description="a whole number of tokens, 0 or more")
+    retention_policy: Literal["default", "lru", "hits"] = Field(default="default", description="default, lru or hits")
+    max_priority: int = Field(default=100, ge=0, le=100, description="a whole number from 0 to 100")
+    max_ttl: float = Field(default=3600, gt=0, description="a number of seconds above 0")
+    priority_share: float = Field(default=0.5, ge=0, le=1, description="a number from 0 to 1")
+    trace_file: Path | None = Field(default=None, description="a file's path")
+    trace_size: ByteSize = Field(default=ByteSize(256 << 20), gt=0, description="a size above 0, such as 500MiB or 2GB")
 
 
 def variable(field: str) -> str:

@@ -1,0 +1,72 @@
+"""Ties our metrics to one vLLM configuration."""
+
+from __future__ import annotations
+
+import logging
+import weakref
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import TYPE_CHECKING
+
+from prometheus_client import REGISTRY
+
+from vllm_ascend_cache.metrics import INVALID_ROWS, Page, PageCollector, Publisher, Series
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+logger = logging.getLogger("vllm.ascend_cache")
+
+# An attribute of the observability config. It is pickled to every process, and is part of no cache's hash.
+_ADDRESS = "ascend_cache_metrics_page"
+
+
+def export(vllm_config: VllmConfig) -> None:
+    """Serve, from this process, what the engines started with `vllm_config` publish, for as long as it lives."""
+    config = vllm_config.observability_config
+    if hasattr(config, _ADDRESS):
+        return
+    try:
+        page = Page(_model_name(vllm_config), vllm_config.parallel_config.data_parallel_size)
+    except (OSError, AttributeError) as error:
+        # Sandboxes refuse memfd_create, and some builds of Python lack it.
+        logger.warning("vllm-ascend-cache's metrics are off, for lack of anonymous shared memory: %s", error)
+        return
+    setattr(config, _ADDRESS, page.address)
+    _collector().pages.append(page)
+    weakref.finalize(config, _withdraw, page)
+
+
+def publisher(vllm_config: VllmConfig, series: Sequence[Series]) -> Publisher:
+    address = getattr(vllm_config.observability_config, _ADDRESS, None)
+    return Publisher(series, address, _model_name(vllm_config), vllm_config.parallel_config.data_parallel_index)
+
+
+def invalid_rows_reporter(vllm_config: VllmConfig) -> Callable[[int], None]:
+    """A function that adds to `vllm:sampler_invalid_rows`. Make one for each engine, in one of its workers."""
+    counter = publisher(vllm_config, [INVALID_ROWS])
+    total = 0
+
+    def report(num_rows: int) -> None:
+        nonlocal total
+        total += num_rows
+        counter.publish((total,))
+
+    report(0)
+    return report
+
+
+@cache
+def _collector() -> PageCollector:
+    collector = PageCollector()
+    REGISTRY.register(collector)
+    return collector
+
+
+def _withdraw(page: Page) -> None:
+    _collector().pages.remove(page)
+    page.close()
+
+
+def _model_name(vllm_config: VllmConfig) -> str:
+    return str(vllm_config.model_config.served_model_name)
