@@ -1,0 +1,78 @@
+"""Keeps vLLM and vllm-ascend from treating this machine as their server.
+
+Each adjustment is made to a module in memory, just after its import. If upstream renames the target, the import fails.
+"""
+
+import functools
+import os
+import sys
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from pathlib import Path
+from types import ModuleType
+
+FILES = Path(os.environ.get("NPU_STANDIN_FILES", Path(sys.prefix, "files")))
+
+
+def _replace(owner: object, name: str, replacement: object) -> None:
+    if not hasattr(owner, name):
+        raise ImportError(f"The simulator expects {owner} to have {name}.")
+    setattr(owner, name, replacement)
+
+
+def _never_bind_cpus(module: ModuleType) -> None:
+    """On an Arm host it would pin threads and interrupts, and stop irqbalance."""
+    _replace(module, "bind_cpus", lambda *args, **kwargs: None)
+
+
+def _log_to_files_only_on_request(module: ModuleType) -> None:
+    set_up = module._setup_file_logging
+    module._setup_file_logging = lambda log_dir=None: None if log_dir in (None, module._LOG_DIR) else set_up(log_dir)
+
+
+def _move_profiling_config(module: ModuleType) -> None:
+    _replace(module, "get_config_dir", lambda: FILES / "config")
+
+
+def _move_runtime_config(module: ModuleType) -> None:
+    _replace(module, "default_runtime_root", lambda: FILES / "runtime")
+
+
+def _enforce_eager(module: ModuleType) -> None:
+    """The stand-in can neither compile nor capture graphs."""
+    create = module.EngineArgs.create_model_config
+
+    @functools.wraps(create)
+    def create_eager(arguments: object) -> object:
+        _replace(arguments, "enforce_eager", True)
+        return create(arguments)
+
+    module.EngineArgs.create_model_config = create_eager
+
+
+_ADJUSTMENTS: dict[str, Callable[[ModuleType], None]] = {
+    "vllm.engine.arg_utils": _enforce_eager,
+    "vllm_ascend.cpu_binding": _never_bind_cpus,
+    "vllm_ascend.logger": _log_to_files_only_on_request,
+    "vllm_ascend.observability.runtime_config.config": _move_runtime_config,
+    "vllm_ascend.profiling_config": _move_profiling_config,
+}
+
+
+class _Loader(SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        _ADJUSTMENTS[self.name](module)
+
+
+class _Finder:
+    @staticmethod
+    def find_spec(name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path, target) if name in _ADJUSTMENTS else None
+        if spec and spec.origin:
+            spec.loader = _Loader(name, spec.origin)
+        return spec
+
+
+def install() -> None:
+    sys.meta_path.insert(0, _Finder)

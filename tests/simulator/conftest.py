@@ -1,0 +1,13 @@
+from collections.abc import Iterator
+
+import pytest
+import torch
+from torch_npu import simulation
+
+
+@pytest.fixture
+def strict() -> Iterator[None]:
+    """Holds the test to the product's rules, and leaves no copy in flight for the next one."""
+    with simulation.strict():
+        yield
+    torch.npu.synchronize()
