@@ -1,0 +1,1 @@
+"""vLLM 0.23 with vllm-ascend 0.23."""

@@ -1,0 +1,13 @@
+"""The stock 310P worker, with our model runner."""
+
+from vllm_ascend._310p import worker_310p
+
+from vllm_ascend_cache.adapters.overrides import overridden
+from vllm_ascend_cache.adapters.v0_23.runner import ModelRunner
+
+
+class Worker(worker_310p.NPUWorker310):
+    def init_device(self) -> None:
+        # This line has no factory for the runner.
+        with overridden(worker_310p, "NPUModelRunner310", ModelRunner):
+            super().init_device()

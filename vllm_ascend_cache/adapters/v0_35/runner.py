@@ -1,0 +1,45 @@
+"""The stock 310P model runner, with our samplers."""
+
+from typing import Any
+
+import torch
+from vllm.config import VllmConfig
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm_ascend._310p.worker.v2.model_runner import NPUModelRunner310V2
+
+from vllm_ascend_cache.adapters.sampling import core_for, seed_new_requests, seeds_for
+from vllm_ascend_cache.adapters.v0_35.prompt_logprobs import PromptLogprobs
+from vllm_ascend_cache.adapters.v0_35.sampler import DraftVerifier, Sampler
+
+
+class ModelRunner(NPUModelRunner310V2):
+    def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
+        super().__init__(vllm_config, device)
+        self.core = core_for(vllm_config)
+        self.seeds = seeds_for(vllm_config)
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        super().load_model(*args, **kwargs)
+        if self.is_pooling_model:
+            return
+        self.sampler = Sampler(self.core, self.req_states, self.device)
+        if self.speculative_config is not None:
+            self.rejection_sampler = DraftVerifier(self.sampler, self.speculative_config, self.device)
+        self.prompt_logprobs_worker = PromptLogprobs(self.req_states, self.device, self.core.logprobs_mode)
+        self.model_state.prompt_logprobs_worker = self.prompt_logprobs_worker
+
+    def _dummy_sampler_run(self, hidden_states: torch.Tensor) -> None:
+        super()._dummy_sampler_run(hidden_states)
+        self.core.invalid_rows.discard()
+
+    def finish_requests(self, scheduler_output: SchedulerOutput) -> None:
+        """The first thing in every step."""
+        seed_new_requests(scheduler_output, self.seeds)
+        super().finish_requests(scheduler_output)
+        if scheduler_output.finished_req_ids:
+            self.core.invalid_rows.flush()  # Stock has just waited for the device.
+
+    def _remove_request(self, req_id: str) -> bool:
+        if not self.is_pooling_model and req_id in self.req_states.req_id_to_index:
+            self.sampler.remove_request(self.req_states.req_id_to_index[req_id])
+        return super()._remove_request(req_id)

@@ -1,0 +1,124 @@
+"""The 310P sampler and draft verifier of release line 0.35, over our core."""
+
+from functools import cache
+
+import numpy as np
+import torch
+from vllm import SamplingParams
+from vllm.v1.outputs import LogprobsTensors
+from vllm.v1.worker.gpu.input_batch import InputBatch
+from vllm.v1.worker.gpu.sample.output import SamplerOutput
+from vllm.v1.worker.gpu.states import RequestState
+from vllm_ascend._310p.worker.v2.rejection_sampler import RejectionSampler310V2
+from vllm_ascend._310p.worker.v2.sampler import Ascend310PSampler
+
+from vllm_ascend_cache.adapters.sampling import Sampling, rows_of
+from vllm_ascend_cache.sampling.core import Processor, Sampled, SamplerCore
+from vllm_ascend_cache.sampling.drafts import PLACEHOLDER, verify
+from vllm_ascend_cache.sampling.transfer import upload
+
+# Warm-up batches use slots that no request was added to.
+_NO_REQUEST = SamplingParams(temperature=0)
+
+
+class Sampler(Ascend310PSampler):
+    """Keeps stock's allowed ids, logit bias and penalties, and the buffers that the drafter reads."""
+
+    def __init__(self, core: SamplerCore, req_states: RequestState, device: torch.device) -> None:
+        super().__init__(req_states.max_num_reqs, device, req_states.vocab_size, req_states)
+        self.core = core
+        self._params: dict[int, SamplingParams] = {}
+        self._ones = torch.ones(self.max_num_reqs, dtype=torch.int32, device=device)
+        self._zeros = torch.zeros_like(self._ones)
+
+    def add_request(self, req_idx: int, sampling_params: SamplingParams) -> None:
+        self.remove_request(req_idx)
+        super().add_request(req_idx, sampling_params)
+        self._params[req_idx] = sampling_params
+
+    def remove_request(self, req_idx: int) -> None:
+        self._params.pop(req_idx, None)
+        self.core.generators.discard(self._source_generators.pop(req_idx, None))
+
+    def __call__(self, logits: torch.Tensor, input_batch: InputBatch) -> SamplerOutput:
+        tokens, logprobs = self.sample_rows(logits, input_batch)
+        return SamplerOutput(
+            sampled_token_ids=tokens.unsqueeze(1),
+            logprobs_tensors=logprobs and LogprobsTensors(*logprobs),
+            num_nans=None,
+            num_sampled=self._ones[: len(tokens)],
+            num_rejected=self._zeros[: len(tokens)],
+        )
+
+    def sample_rows(self, logits: torch.Tensor, batch: InputBatch) -> Sampled:
+        """One token for each row, drafts' rows included."""
+        states = self.req_states
+        slots = batch.idx_mapping_np.tolist()
+        starts = batch.cu_num_logits_np.tolist()
+        # Not `prefill_len`: after a preemption that includes the output so far.
+        positions = (batch.seq_lens_np[: len(slots)] - states.prompt_len.np[slots]).tolist()
+        requests = [
+            Sampling(self._params.get(slot, _NO_REQUEST), self._source_generators.get(slot), position, end - start - 1)
+            for slot, position, start, end in zip(slots, positions, starts, starts[1:], strict=False)
+        ]
+
+        @cache
+        def inputs() -> list[int]:
+            return _inputs_by_row(batch).tolist()
+
+        def output_of(index: int) -> list[int]:
+            slot = slots[index]
+            output = states.all_token_ids.np[slot, states.prompt_len.np[slot] : states.total_len.np[slot]].tolist()
+            return output + inputs()[starts[index] + 1 : starts[index + 1]] if requests[index].num_drafts else output
+
+        return self.core.sample(logits, rows_of(requests, output_of), self._stock_steps(batch))
+
+    def _stock_steps(self, batch: InputBatch) -> Processor | None:
+        slots, owners = batch.idx_mapping_np, batch.expanded_idx_mapping
+        has_bias = (self._use_allowed[slots] | self._use_logit_bias[slots]).any()
+        if not has_bias and not self._use_penalty[slots].any():
+            return None
+
+        def apply(logits: torch.Tensor) -> torch.Tensor:
+            if has_bias:
+                self.logit_bias_state.apply(logits, owners, self._allowed_token_ids, self._logit_bias)
+            drafts = (_inputs_by_row(batch), batch.expanded_local_pos) if batch.num_draft_tokens else ()
+            self._apply_penalties(logits, owners, slots, *drafts)
+            return logits
+
+        return apply
+
+
+class DraftVerifier(RejectionSampler310V2):
+    def __call__(self, logits: torch.Tensor, input_batch: InputBatch, draft_logits: object) -> SamplerOutput:
+        count = input_batch.num_reqs
+        starts = input_batch.cu_num_logits_np[: count + 1]
+        drawn, logprobs = self.sampler.sample_rows(logits, input_batch)
+
+        # A request's first row was fed its last token, and each of the others a draft.
+        where = upload(np.delete(input_batch.logits_indices_np, starts[:-1]), np.int64, self.device)
+        drafts = input_batch.input_ids.index_select(0, where)
+        tokens = verify(drawn, drafts, np.diff(starts) - 1, self.num_speculative_steps + 1).tokens
+
+        # A request in the middle of its prompt neither samples nor rejects anything.
+        samples = input_batch.seq_lens_np[:count] >= input_batch.prefill_len_np[:count]
+        num_rows = upload(np.diff(starts) * samples, np.int32, self.device)
+        num_sampled = torch.minimum((tokens != PLACEHOLDER).float().sum(1).int(), num_rows)
+        num_rejected = num_rows - num_sampled
+
+        # The runner's bookkeeping reads these on the host, after `synchronize_cpu` has unpacked them.
+        packed = torch.cat((tokens.flatten(), num_sampled, num_rejected))
+        self._packed_cpu[: len(packed)].copy_(packed, non_blocking=True)
+        self._copy_event.record()
+        self._copy_pending, self._pending_num_reqs = True, count
+        return SamplerOutput(
+            sampled_token_ids=tokens,
+            logprobs_tensors=logprobs and LogprobsTensors(*logprobs, cu_num_generated_tokens=starts.tolist()),
+            num_nans=None,
+            num_sampled=num_sampled,
+            num_rejected=num_rejected,
+        )
+
+
+def _inputs_by_row(batch: InputBatch) -> torch.Tensor:
+    return batch.input_ids.index_select(0, batch.logits_indices)

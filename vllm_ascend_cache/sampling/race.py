@@ -1,0 +1,42 @@
+"""The draw: an exponential race between groups of tokens, then another within the winning group.
+
+It is exact, and needs about twice the square root of the vocabulary in noise. One uniform and an inverse CDF would
+need less, but would change many more draws when the logits wobble with the shape of the batch.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+
+class Layout(NamedTuple):
+    """The vocabulary as `groups` runs of `width` consecutive tokens. Part of the random stream: never change it."""
+
+    vocab: int
+    groups: int
+    width: int
+
+    @classmethod
+    def of(cls, vocab: int) -> "Layout":
+        """`width` is the smallest power of two, 16 or more, whose square covers the vocabulary."""
+        width = max(16, 1 << math.isqrt(vocab - 1).bit_length())
+        return cls(vocab, -(-vocab // width), width)
+
+    def pad(self, scores: torch.Tensor, value: float = -math.inf) -> torch.Tensor:
+        """Fill up the last group. Returns `scores` itself if that is full."""
+        missing = self.groups * self.width - self.vocab
+        return F.pad(scores, (0, missing), value=value) if missing else scores
+
+
+def race(weights: torch.Tensor, between: torch.Tensor, within: torch.Tensor, layout: Layout) -> torch.Tensor:
+    """One token for each row, with probability proportional to its weight.
+
+    `weights` is padded. `between` [rows, groups] and `within` [rows, width] are exponential noise, finite and above
+    zero, so a token of weight zero never beats another. A row of NaN may give an id in the padding.
+    """
+    grouped = weights.view(-1, layout.groups, layout.width)
+    group = grouped.sum(2).div_(between).argmax(1)
+    members = grouped.gather(1, group.view(-1, 1, 1).expand(-1, 1, layout.width)).squeeze(1)
+    return members.div_(within).argmax(1).add_(group, alpha=layout.width)

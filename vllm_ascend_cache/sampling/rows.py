@@ -1,0 +1,42 @@
+"""What the core is told about each row of logits."""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+
+# vLLM's own threshold.
+GREEDY_BELOW = 1e-5
+
+# The 310P's arithmetic saturates, so an infinite fp16 logit may arrive as ±65504. No model comes near this.
+SATURATED = 65000.0
+
+
+class Options(Protocol):
+    """The part of vLLM's `SamplingParams` that the core reads, with the same meanings."""
+
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    min_tokens: int
+    all_stop_token_ids: Collection[int]
+    bad_words_token_ids: Sequence[Sequence[int]] | None
+    logprobs: int | None
+    logprob_token_ids: Sequence[int] | None
+
+
+class Row(NamedTuple):
+    """One position of one request. A request with draft tokens has several rows in a step."""
+
+    options: Options
+    # The request's own generator. None for greedy and warm-up rows.
+    generator: torch.Generator | None
+    # How many tokens of output precede this one. Negative while the prompt is still being read.
+    position: int
+    # Those tokens, drafts included. Needed only for a row with bad words.
+    output: Sequence[int] = ()
+
+    @property
+    def is_greedy(self) -> bool:
+        return self.options.temperature < GREEDY_BELOW
