@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Generic, NamedTuple
 
+from vllm_ascend_cache.blocks.retention.learned import LearnedOrder
 from vllm_ascend_cache.blocks.retention.order import HitsThenRecency, Key, Order
 from vllm_ascend_cache.blocks.retention.priority import Grants
 from vllm_ascend_cache.blocks.retention.shelves import Shelves
 
 _ORDERS: dict[str, Callable[[int], Order]] = {
-    "default": partial(HitsThenRecency, max_hits=1),
+    "default": LearnedOrder,
     "lru": partial(HitsThenRecency, max_hits=0),
     "hits": HitsThenRecency,
 }
@@ -144,6 +145,11 @@ class RetentionPolicy(Generic[Key]):
             leaders = [key for key in reversed(keys) if key not in self._leader_of and self._is_known(key)]
             self._grants.grant([(key, 1 + len(self._followers.get(key, ()))) for key in leaders], priority, now + ttl)
 
+    def priority_of(self, key: Key) -> int:
+        """The priority that `key` has now, a follower's being its leader's; 0 for none."""
+        self._grants.expire(self._clock())
+        return self._grants.level(self._leader_of.get(key, key))
+
     def evict(self, count: int) -> list[Key]:
         """Remove and return the `count` least valuable idle keys, or all of them if there are fewer.
 
@@ -176,8 +182,9 @@ class RetentionPolicy(Generic[Key]):
 
     def discard(self, keys: Iterable[Key]) -> None:
         """The caller dropped these keys, idle or in use. That counts as no eviction, and their followers go next."""
+        keys = list(keys)
+        self._order.discard(keys)
         for key in keys:
-            self._order.discard((key,))
             for follower in tuple(self._followers.get(key, ())):
                 self._unfollow(follower)
                 self._aside.put(follower, _OVERDUE)
