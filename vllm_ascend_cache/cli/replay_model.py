@@ -1,0 +1,131 @@
+"""What a cached token costs and saves, worked out from a model's config.json."""
+
+import json
+from pathlib import Path
+from typing import Annotated, NamedTuple
+
+import msgspec
+
+# The 310P keeps KV in fp16, in blocks of a multiple of 128 tokens.
+_VALUE_BYTES = 2
+_BLOCK_STEP = 128
+# An assumption, for users who have not measured: a little under a third of one chip's 70 fp16 TFLOPS.
+ASSUMED_TFLOPS = 20
+_MAX_CONFIG_BYTES = 16 << 20
+
+_Size = Annotated[int, msgspec.Meta(ge=1, le=1 << 20)]
+_SizeOrZero = Annotated[int, msgspec.Meta(ge=0, le=1 << 20)]
+
+
+class ModelError(ValueError):
+    """The model's configuration cannot be found, or describes a cache that replay does not model."""
+
+
+class ModelCost(NamedTuple):
+    bytes_per_token: int
+    # A hybrid model can resume only at multiples of this many tokens. It is 1 for any other.
+    hit_step: int
+    prefill_tokens_per_second: float
+
+
+class _Config(msgspec.Struct):
+    hidden_size: _Size
+    num_hidden_layers: _Size
+    num_attention_heads: _Size
+    num_key_value_heads: _Size | None = None
+    head_dim: _Size | None = None
+    intermediate_size: _SizeOrZero = 0
+    num_experts_per_tok: _SizeOrZero = 0
+    moe_intermediate_size: _SizeOrZero = 0
+    shared_expert_intermediate_size: _SizeOrZero = 0
+    layer_types: list[str] | None = None
+    full_attention_interval: _Size | None = None
+
+
+class _LinearAttention(msgspec.Struct):
+    linear_conv_kernel_dim: _Size
+    linear_key_head_dim: _Size
+    linear_value_head_dim: _Size
+    linear_num_key_heads: _Size
+    linear_num_value_heads: _Size
+    mamba_ssm_dtype: str = "float16"
+
+
+def model_cost(model: str) -> ModelCost:
+    """`model` is a directory, a config.json or a name on the Hugging Face Hub. Raises ModelError."""
+    try:
+        with _config_path(model).open("rb") as file:
+            content = file.read(_MAX_CONFIG_BYTES + 1)
+    except OSError as error:
+        raise ModelError(f"cannot read {error.filename}: {error.strerror}") from None
+    if len(content) > _MAX_CONFIG_BYTES:
+        raise ModelError(f"it is over {_MAX_CONFIG_BYTES >> 20} MiB, and so no config.json")
+    try:
+        fields = msgspec.convert(json.loads(content), dict)
+        fields = msgspec.convert(fields.get("text_config") or fields.get("llm_config") or fields, dict)
+        return _cost({name: value for name, value in fields.items() if value is not None})
+    except (json.JSONDecodeError, UnicodeError, RecursionError) as error:
+        raise ModelError(f"its config.json is not valid JSON: {error}") from None
+    except msgspec.ValidationError as error:
+        raise ModelError(f"its config.json does not describe a supported decoder: {error}") from None
+
+
+def _config_path(model: str) -> Path:
+    path = Path(model).expanduser()
+    if path.exists():
+        return path / "config.json" if path.is_dir() else path
+    if model.startswith(("/", ".", "~")) or model.count("/") > 1:
+        raise ModelError("there is no such directory")
+    try:
+        from huggingface_hub import hf_hub_download
+    except ImportError:
+        raise ModelError("there is no such directory, and a hub name needs `pip install huggingface_hub`") from None
+    try:
+        return Path(hf_hub_download(model, "config.json"))
+    except Exception as error:  # Each release of the client raises its own HTTP library's errors.
+        cause = str(error).strip().partition("\n")[0]
+        raise ModelError(f"there is no such directory, and the hub gave no config.json: {cause}") from None
+
+
+def _cost(fields: dict) -> ModelCost:
+    config = msgspec.convert(fields, _Config)
+    num_linear = _count_linear_layers(config, fields)
+    head_dim = config.head_dim or -(-config.hidden_size // config.num_attention_heads)
+    kv_width = 2 * (config.num_key_value_heads or config.num_attention_heads) * head_dim
+    # Widths are weights for each unit of the hidden size.
+    attention_width = 2 * config.num_attention_heads * head_dim + kv_width
+    experts = config.num_experts_per_tok * (config.moe_intermediate_size or config.intermediate_size)
+    mlp_width = 3 * (experts + config.shared_expert_intermediate_size or config.intermediate_size)
+    width = config.num_hidden_layers * mlp_width + (config.num_hidden_layers - num_linear) * attention_width
+
+    hit_step = 1
+    if num_linear:
+        linear = msgspec.convert(fields, _LinearAttention)
+        value_width = linear.linear_num_value_heads * linear.linear_value_head_dim
+        conv_width = 2 * linear.linear_num_key_heads * linear.linear_key_head_dim + value_width
+        width += num_linear * (conv_width + 2 * value_width)
+        state_bytes = conv_width * (linear.linear_conv_kernel_dim - 1) * _VALUE_BYTES
+        state_bytes += value_width * linear.linear_key_head_dim * (4 if linear.mamba_ssm_dtype == "float32" else 2)
+        # vllm-ascend enlarges the block until one layer's page holds one state, and pads the state to that page.
+        hit_step = _BLOCK_STEP * -(-state_bytes // (_BLOCK_STEP * kv_width * _VALUE_BYTES))
+
+    # So with a state for every block, a linear layer takes as much room as an attention layer.
+    bytes_per_token = config.num_hidden_layers * kv_width * _VALUE_BYTES
+    return ModelCost(bytes_per_token, hit_step, ASSUMED_TFLOPS * 1e12 / (2 * config.hidden_size * width))
+
+
+def _count_linear_layers(config: _Config, fields: dict) -> int:
+    if "kv_lora_rank" in fields:
+        raise ModelError("it uses latent attention (MLA), which the 310P does not run; give sizes with --blocks")
+    others = {kind for kind in config.layer_types or () if kind not in ("full_attention", "linear_attention")}
+    if any(name.startswith("mamba_") and name != "mamba_ssm_dtype" for name in fields):
+        others.add("mamba")
+    if others:
+        raise ModelError(f"replay does not model {', '.join(sorted(others))} layers; give sizes with --blocks")
+    if config.layer_types:
+        if len(config.layer_types) != config.num_hidden_layers:
+            raise ModelError("in its config.json, layer_types and num_hidden_layers disagree")
+        return config.layer_types.count("linear_attention")
+    if "linear_num_value_heads" in fields:
+        return config.num_hidden_layers - config.num_hidden_layers // (config.full_attention_interval or 4)
+    return 0
