@@ -1,10 +1,10 @@
 """The default order: recency, extended by remembered hits as far as the traffic shows them to be worth."""
 
 import itertools
-import math
 from bisect import bisect_right
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
+from operator import attrgetter
 
 from vllm_ascend_cache.blocks.retention.order import Key, Order, history_limit
 from vllm_ascend_cache.blocks.retention.reuse import ReuseModel
@@ -17,6 +17,9 @@ _HIT_GRADES = (1, 2, 4, 8, 16)
 _LENGTH_GRADES = (2, 8, 32, 128)
 _NUM_NEW_KINDS = 2 * (len(_LENGTH_GRADES) + 1)
 _PRIOR_ODDS = [1.0] * _NUM_NEW_KINDS + [2.0 + grade for grade in range(len(_HIT_GRADES))]
+# Worth is an estimate, so LRU's choice stands unless another run is worth less than this share of it.
+_MARGIN = 0.8
+_MAX_LRU_TURNOVERS = 16
 
 
 def _kind(grade: int, length: int, parent_grade: int) -> int:
@@ -30,7 +33,8 @@ class LearnedOrder(Order[Key]):
 
     That is usually an oldest run. It is a newest one when blocks return late and the pool
     cannot keep them all for so long, as in a loop. Whenever LRU would clearly have done
-    better, this order is LRU for one turnover of the pool, while it learns afresh.
+    better, this order is LRU for one turnover of the pool while it learns afresh, and
+    for twice as long after each relapse.
     """
 
     def __init__(self, capacity: int) -> None:
@@ -45,8 +49,8 @@ class LearnedOrder(Order[Key]):
         self._runs_with_evicted: OrderedDict[Run[Key], None] = OrderedDict()
         self._serial = itertools.count()
         self._num_idle = 0
-        self._num_just_computed = 0
-        self._lru_until = 0
+        self._num_new_lru_misses = 0
+        self._lru_until = self._lru_spell = 0
         # Decoding evicts one block at a time, so the choice of a run is kept until the next release.
         self._victim: Run[Key] | None = None
 
@@ -62,7 +66,7 @@ class LearnedOrder(Order[Key]):
 
     def use(self, keys: Sequence[Key]) -> list[Key]:
         in_use = self._hits_in_use
-        num_not_computed = len(in_use)
+        num_not_missed = len(in_use)
         returned: list[Key] = []
         for run, group in itertools.groupby(keys, self._run_of.get):
             if run is None:
@@ -76,17 +80,15 @@ class LearnedOrder(Order[Key]):
                 self._branches.attach(run, taken[-1])
             evicted, num_idle, num_in_lru = self._take(run, taken, returned=True)
             returned += evicted
-            num_not_computed += num_idle
+            num_not_missed += num_in_lru
             if self._rival.pulls_ahead(num_idle, num_in_lru):
-                if self._model.now >= self._lru_until:
-                    self._model.doubt()
-                self._lru_until = self._model.now + self._capacity
-        self._num_just_computed += len(in_use) - num_not_computed
+                self._fall_back_to_lru()
+        self._num_new_lru_misses += len(in_use) - num_not_missed
         return returned
 
     def release(self, keys: Sequence[Key]) -> None:
-        self._model.advance(self._num_just_computed)
-        self._num_just_computed = 0
+        self._model.advance(self._num_new_lru_misses)
+        self._num_new_lru_misses = 0
         self._victim = None
 
         chain = [key for key in reversed(keys) if key in self._hits_in_use]
@@ -133,18 +135,29 @@ class LearnedOrder(Order[Key]):
             else:
                 self._take(run, list(dict.fromkeys(group)), returned=False)
 
+    def _fall_back_to_lru(self) -> None:
+        now = self._model.now
+        if now >= self._lru_until:
+            self._model.doubt()
+            if now < self._lru_until + 2 * self._lru_spell:
+                self._lru_spell = min(2 * self._lru_spell, _MAX_LRU_TURNOVERS * self._capacity)
+            else:
+                self._lru_spell = self._capacity
+        self._lru_until = now + self._lru_spell
+
     def _least_worth(self) -> Run[Key]:
         oldest = [next(iter(queue)) for queue in self._queues if queue]
         model = self._model
+        victim = min(oldest, key=attrgetter("serial"))
         if model.now < self._lru_until:
-            return min(oldest, key=lambda run: run.serial)
-        least, victim = (math.inf, 0), oldest[0]
+            return victim
+        least = model.worth[victim.kind][model.age_bin(victim.released_at)] * _MARGIN
         for old in oldest:
             new = next(reversed(self._queues[old.kind]))
-            if (rank := (model.worth[old.kind][model.age_bin(old.released_at)], old.serial)) < least:
-                least, victim = rank, old
-            if (rank := (model.worth_if_newest[new.kind][model.age_bin(new.released_at)], new.serial)) < least:
-                least, victim = rank, new
+            if (worth := model.worth[old.kind][model.age_bin(old.released_at)]) < least:
+                least, victim = worth, old
+            if (worth := model.worth_if_newest[new.kind][model.age_bin(new.released_at)]) < least:
+                least, victim = worth, new
         return victim
 
     def _take(self, run: Run[Key], keys: list[Key], *, returned: bool) -> tuple[list[Key], int, int]:

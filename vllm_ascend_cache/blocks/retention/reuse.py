@@ -1,7 +1,7 @@
 """Learns from the traffic how soon each kind of block is asked for again.
 
-Time is counted in blocks computed, not in seconds. So the speed of the traffic does not
-matter, an idle night changes nothing, and LRU keeps a block for about one capacity.
+Time is counted in blocks that LRU would have missed, not in seconds. So neither the speed of
+the traffic nor our own choices move the clock, and LRU keeps a block for about one capacity.
 """
 
 import math
@@ -80,8 +80,8 @@ class ReuseModel:
         self._watched[kind, cohort] -= num_blocks
         (self._just_returned if returned else self._just_forgotten)[kind, self.age_bin(released_at)] += num_blocks
 
-    def advance(self, num_computed: int) -> None:
-        self.now += num_computed
+    def advance(self, num_ticks: int) -> None:
+        self.now += num_ticks
         num_epochs = self.now // self._epoch_length - self._epoch
         if not num_epochs:
             return
@@ -127,7 +127,7 @@ class ReuseModel:
         time_by_stay = (time_kept[:, None, :] * self._stays).cumsum(axis=2)
         worth = (hits_by_stay / np.maximum(time_by_stay, np.finfo(float).tiny)).max(axis=2)
 
-        late_returns = self._returns.sum(axis=1, keepdims=True) - self._returns.cumsum(axis=1)
+        late_returns = self._returns.sum() - self._returns.sum(axis=0).cumsum()
         worth_if_newest = np.where(late_returns > _LATE_RETURNS_NEEDED * observation, worth, np.inf)
         self.worth: list[list[float]] = [[*row, 0.0] for row in worth.tolist()]
         self.worth_if_newest: list[list[float]] = [[*row, math.inf] for row in worth_if_newest.tolist()]

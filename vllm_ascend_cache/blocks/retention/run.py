@@ -19,7 +19,7 @@ class Run(Generic[Key]):
     hits: int
     kind: int
     released_at: int
-    # Orders runs as LRU would. `released_at` stands still while nothing is computed.
+    # Orders runs as LRU would. `released_at` stands still while everything hits.
     serial: int
     num_idle: int
     # How many keys, from the head, LRU would still hold.
