@@ -81,7 +81,7 @@ def _lines(file: io.BufferedReader) -> Iterator[tuple[int, str]]:
     try:
         binary = gzip.GzipFile(fileobj=file) if file.peek(1).startswith(b"\x1f") else file
         # A stray byte in a field that we ignore is harmless. In one that we read, it fails to parse.
-        text = io.TextIOWrapper(binary, json.detect_encoding(binary.peek(4)[:4]), errors="backslashreplace")
+        text = io.TextIOWrapper(binary, json.detect_encoding(binary.peek(4)[:4]), errors="replace")
         while line := text.readline(MAX_LINE_LENGTH + 1):
             number += 1
             text_length += len(line)

@@ -16,7 +16,8 @@ from vllm_ascend_cache.blocks.retention.run import Branches, Run
 _HIT_GRADES = (1, 2, 4, 8, 16)
 _LENGTH_GRADES = (2, 8, 32, 128)
 _NUM_NEW_KINDS = 2 * (len(_LENGTH_GRADES) + 1)
-_PRIOR_ODDS = [1.0] * _NUM_NEW_KINDS + [2.0 + grade for grade in range(len(_HIT_GRADES))]
+# Before any evidence, a block is taken to return in proportion to its hits.
+_PRIOR_ODDS = [1.0] * _NUM_NEW_KINDS + [2.0 * hits for hits in _HIT_GRADES]
 # Worth is an estimate, so LRU's choice stands unless another run is worth less than this share of it.
 _MARGIN = 0.8
 _MAX_LRU_TURNOVERS = 16

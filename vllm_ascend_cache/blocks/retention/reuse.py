@@ -18,7 +18,7 @@ _HORIZON_EPOCHS = 256
 _HALF_LIFE_EPOCHS = 128
 # Until there is evidence, this share of blocks is taken to return each time that their age grows e-fold.
 _PRIOR_RETURNS = 0.25
-# A kind's newest blocks may go before its oldest only after this many runs were seen to return later.
+# A kind's newest blocks may go before its oldest only after this many runs, of any kind, were seen to return later.
 _LATE_RETURNS_NEEDED = 4
 
 
