@@ -4,13 +4,10 @@ Its layers add nothing, so its logits depend on the last token alone. Its weight
 order of summation rounds them. They are the same in any batch, on any number of ranks, on either line and on a card.
 """
 
-from types import SimpleNamespace
-
 import numpy as np
 import torch
 
-from vllm_ascend_cache.sampling.core import SamplerCore
-from vllm_ascend_cache.sampling.rows import Row
+from tests.ut.sampling_support import row, tokens
 
 # Not a multiple of anything, so that the sampler and the ranks' shards all need padding.
 VOCAB, HIDDEN = 1025, 128
@@ -44,12 +41,8 @@ def adjusted_logits(prompt, output, options):
 
 def draw(logits, options, position):
     """The token that the sampler's core, which has tests of its own, draws from one row."""
-    filters = dict(temperature=1.0, top_k=0, top_p=1.0, min_p=0.0)
-    filters.update((name, options[name]) for name in filters.keys() & options.keys())
-    plain = SimpleNamespace(**filters, min_tokens=0, bad_words_token_ids=None, logprobs=None, logprob_token_ids=None)
-    generator = torch.Generator().manual_seed(options.get("seed", 0))
-    core = SamplerCore("raw_logprobs", full_sort=True, report_invalid_rows=print)
-    return core.sample(logits[None], [Row(plain, generator, position)]).tokens.item()
+    filters = {name: options[name] for name in ("seed", "temperature", "top_k", "top_p", "min_p") if name in options}
+    return tokens(logits[None], [row(position=position, **filters)], full_sort=True)[0]
 
 
 def answer(prompt, options):

@@ -79,7 +79,7 @@ def test_our_classes_run_with_no_flag(engine):
         assert worker[0].startswith("vllm_ascend_cache.") and worker[1].startswith("vllm_ascend._310p.")
         assert sampler[0].startswith("vllm_ascend_cache.") and sampler[1].startswith("vllm_ascend._310p.")
     (announcement,) = re.findall("vllm-ascend-cache on release line .*", engine.log())
-    assert re.search(f"{harness.LINE}. Active: sampler.*decode reserve", announcement) or "RESERVE" in announcement
+    assert re.search(f"{harness.LINE}. Active: sampler.*retention", announcement)
 
 
 def test_one_after_another(engine):
@@ -150,13 +150,14 @@ def test_nothing_is_remembered_of_finished_or_aborted_requests(engine):
     assert set(map(tuple, engine.probe("num_remembered"))) == {(0, 0)}
 
 
+@pytest.fixture(scope="class")
+def stock(lookup_model, tmp_path_factory):
+    with start(lookup_model, tmp_path_factory.mktemp("stock"), STOCK | NO_RESERVE, CRAMPED) as running:
+        yield running
+
+
 class TestStock:
     """The same workloads see the faults that the plugin mends."""
-
-    @pytest.fixture(scope="class")
-    def stock(self, lookup_model, tmp_path_factory):
-        with start(lookup_model, tmp_path_factory.mktemp("stock"), STOCK | NO_RESERVE, CRAMPED) as running:
-            yield running
 
     def test_nothing_of_ours_runs(self, stock):
         assert "vllm_ascend_cache" not in str(stock.probe("classes"))

@@ -58,9 +58,8 @@ def _problems(params: "SamplingParams", config: "VllmConfig", has_tokenizer: boo
         yield "logit_bias", f"must hold numbers between -{_LARGEST:g} and {_LARGEST:g}"
 
     vocab = config.model_config.get_vocab_size()
-    indices = {"allowed_token_ids": params.allowed_token_ids, "stop_token_ids": params.min_tokens and params.stop_token_ids}
-    for option, ids in indices.items():
-        if outside := [token for token in ids or () if not 0 <= token < vocab]:
+    for option in ("allowed_token_ids", "stop_token_ids") if params.min_tokens else ("allowed_token_ids",):
+        if outside := [token for token in getattr(params, option) or () if not 0 <= token < vocab]:
             yield option, f"holds {outside[0]}, but the model's token ids run from 0 to {vocab - 1}"
 
     if params.bad_words and not has_tokenizer:

@@ -11,7 +11,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-_SUBCOMMANDS = ("replay",)
+_SUBCOMMANDS = ("bench", "replay")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from vllm_ascend_cache.sampling.allowed import AllowedTokens
 from vllm_ascend_cache.sampling.bans import apply_bans, has_bans
 from vllm_ascend_cache.sampling.cutoff import Limits, find_cutoffs, limits_of
 from vllm_ascend_cache.sampling.generators import GeneratorCache
@@ -33,6 +34,7 @@ class SamplerCore:
         self.full_sort = full_sort
         self.generators = GeneratorCache()
         self.invalid_rows = InvalidRows(report_invalid_rows)
+        self._allowed = AllowedTokens()
 
     def sample(
         self,
@@ -42,13 +44,7 @@ class SamplerCore:
         after_temperature: Processor | None = None,
     ) -> Sampled:
         """Leaves `logits` as it is. The processors carry the steps that the stock sampler already gets right."""
-        adjusted = logits
-        if before_temperature or has_bans(rows):
-            adjusted = logits.to(torch.float32, copy=True)
-            if before_temperature:
-                adjusted = before_temperature(adjusted)
-            apply_bans(adjusted, rows)
-
+        adjusted = self._adjust(logits, rows, before_temperature)
         reports_logprobs = wants_logprobs(rows)
         reports_processed = reports_logprobs and self.logprobs_mode.startswith("processed")
         if all(row.is_greedy for row in rows):
@@ -62,6 +58,19 @@ class SamplerCore:
             values = as_values(processed if reports_processed else logits, self.logprobs_mode)
             logprobs = sample_logprobs(values, tokens, rows)
         return Sampled(tokens.int(), logprobs)
+
+    def _adjust(self, logits: torch.Tensor, rows: Sequence[Row], processor: Processor | None) -> torch.Tensor:
+        """Masks come last, so that no arithmetic is done on them."""
+        forbidden = self._allowed.forbidden(rows, logits.shape[1], logits.device)
+        if processor is None and forbidden is None and not has_bans(rows):
+            return logits
+        logits = logits.to(torch.float32, copy=True)
+        if processor:
+            logits = processor(logits)
+        if forbidden is not None:
+            logits.masked_fill_(forbidden, -math.inf)
+        apply_bans(logits, rows)
+        return logits
 
     def _draw(
         self, logits: torch.Tensor, rows: Sequence[Row], after_temperature: Processor | None, keep_scores: bool

@@ -57,8 +57,8 @@ def find_cutoffs(
     by_rank: dict[int, list[int]] = defaultdict(list)
     by_mass = []
     for index, row in enumerate(rows):
-        if top_k := _top_k(row, layout.vocab):
-            by_rank[next((depth for depth in depths if depth >= top_k), layout.vocab)].append(index)
+        if count := _top_k(row, layout.vocab):
+            by_rank[next((depth for depth in depths if depth >= count), layout.vocab)].append(index)
         elif row.options.top_p < 1:
             by_mass.append(index)
 
@@ -72,7 +72,8 @@ def find_cutoffs(
         targets, groups = _survey_nuclei(part, top_p, depths, layout)
         for depth, members in groups.items():
             indices = [by_mass[member] for member in members]
-            parts.append((indices, _top_p_cutoff(*_take(indices, scores), depth, *_take(members, targets))))
+            (part,), (part_targets,) = _take(indices, scores), _take(members, targets)
+            parts.append((indices, _top_p_cutoff(part, depth, part_targets)))
     return _in_row_order(parts, len(rows)) if parts else None
 
 

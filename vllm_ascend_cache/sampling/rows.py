@@ -1,7 +1,7 @@
 """What the core is told about each row of logits."""
 
 from collections.abc import Collection, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 
@@ -12,18 +12,19 @@ GREEDY_BELOW = 1e-5
 SATURATED = 65000.0
 
 
-class Options(Protocol):
-    """The part of vLLM's `SamplingParams` that the core reads, with the same meanings."""
+class Options(NamedTuple):
+    """The part of vLLM's `SamplingParams` that the core reads. The adapters pass that object itself."""
 
-    temperature: float
-    top_k: int
-    top_p: float
-    min_p: float
-    min_tokens: int
-    all_stop_token_ids: Collection[int]
-    bad_words_token_ids: Sequence[Sequence[int]] | None
-    logprobs: int | None
-    logprob_token_ids: Sequence[int] | None
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    allowed_token_ids: Sequence[int] | None = None
+    min_tokens: int = 0
+    all_stop_token_ids: Collection[int] = ()
+    bad_words_token_ids: Sequence[Sequence[int]] | None = None
+    logprobs: int | None = None
+    logprob_token_ids: Sequence[int] | None = None
 
 
 class Row(NamedTuple):

@@ -30,7 +30,7 @@ class ModelRunner(NPUModelRunner310):
 
     def initialize_kv_cache(self, kv_cache_config: KVCacheConfig) -> None:
         super().initialize_kv_cache(kv_cache_config)
-        drafter = getattr(self, "drafter", None)
+        drafter: Any = getattr(self, "drafter", None)
         if hasattr(drafter, "kernel_block_size"):
             # Stock assumes 128 tokens. Heads of 256 have 64, so every draft but the first went to the wrong KV slot.
             drafter.kernel_block_size = self.input_batch.block_table[drafter.kv_cache_gid].block_size

@@ -27,7 +27,7 @@ from vllm_ascend_cache.sampling.transfer import upload
 
 
 class Sampler(AscendSampler310):
-    """Keeps stock's allowed ids, logit bias, penalties and custom processors. It also verifies drafts."""
+    """Keeps stock's logit bias, penalties and custom processors. It also verifies drafts."""
 
     def __init__(self, core: SamplerCore) -> None:
         super().__init__(core.logprobs_mode)
@@ -52,8 +52,8 @@ class Sampler(AscendSampler310):
             return [[*output, *islice(tokens, count)] for output, count in pairs]
 
         metadata = sampling_metadata
-        if drafts is not None:
-            metadata = _for_each_row(metadata, draft_counts, None if metadata.no_penalties else outputs())
+        if drafts is not None and not metadata.no_penalties:
+            metadata = _penalties_for_each_row(metadata, draft_counts, outputs())
         tokens, logprobs = self.core.sample(
             logits,
             rows_of(requests, lambda index: outputs()[index]),
@@ -70,9 +70,11 @@ class Sampler(AscendSampler310):
 
     def _stock_steps(self, metadata: SamplingMetadata) -> Processor | None:
         processors = _needed(metadata.logitsprocs.non_argmax_invariant)
-        if not processors and metadata.no_penalties and metadata.allowed_token_ids_mask is None:
+        if not processors and metadata.no_penalties:
             return None
-        metadata = replace(metadata, logitsprocs=LogitsProcessors(processors), bad_words_token_ids={})
+        metadata = replace(
+            metadata, logitsprocs=LogitsProcessors(processors), allowed_token_ids_mask=None, bad_words_token_ids={}
+        )
         return partial(self.apply_logits_processors, sampling_metadata=metadata, predict_bonus_token=False)
 
     @staticmethod
@@ -98,21 +100,19 @@ def _chained(processors: Sequence[LogitsProcessor]) -> Processor | None:
     return partial(reduce, lambda logits, processor: processor.apply(logits), processors) if processors else None
 
 
-def _for_each_row(
-    metadata: SamplingMetadata, draft_counts: list[int], outputs: list[list[int]] | None
+def _penalties_for_each_row(
+    metadata: SamplingMetadata, draft_counts: list[int], outputs: list[list[int]]
 ) -> SamplingMetadata:
-    """Repeat a request's entries for each of its rows. vLLM allows no logit bias or custom processor with drafts."""
-    names = [] if metadata.allowed_token_ids_mask is None else ["allowed_token_ids_mask"]
-    changes: dict[str, Any] = {}
-    if outputs is not None:
-        names += ["prompt_token_ids", "presence_penalties", "frequency_penalties", "repetition_penalties"]
-        changes["output_token_ids"] = [
+    """Nothing else needs repeating for a request's rows: vLLM allows no logit bias or custom processor with drafts."""
+    owners = np.repeat(np.arange(len(draft_counts)), np.add(draft_counts, 1))
+    on_device = upload(owners, np.int64, metadata.presence_penalties.device)
+    names = ("prompt_token_ids", "presence_penalties", "frequency_penalties", "repetition_penalties")
+    return replace(
+        metadata,
+        output_token_ids=[
             output[: len(output) - unseen]
             for output, count in zip(outputs, draft_counts, strict=True)
             for unseen in range(count, -1, -1)
-        ]
-    if names:
-        owners = np.repeat(np.arange(len(draft_counts)), np.add(draft_counts, 1))
-        on_device = upload(owners, np.int64, metadata.presence_penalties.device)
-        changes |= {name: getattr(metadata, name).index_select(0, on_device) for name in names}
-    return replace(metadata, **changes)
+        ],
+        **{name: getattr(metadata, name).index_select(0, on_device) for name in names},
+    )

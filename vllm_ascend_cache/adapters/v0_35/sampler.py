@@ -22,7 +22,7 @@ _NO_REQUEST = SamplingParams(temperature=0)
 
 
 class Sampler(Ascend310PSampler):
-    """Keeps stock's allowed ids, logit bias and penalties, and the buffers that the drafter reads."""
+    """Keeps stock's logit bias and penalties, and the buffers that the drafter reads."""
 
     def __init__(self, core: SamplerCore, req_states: RequestState, device: torch.device) -> None:
         super().__init__(req_states.max_num_reqs, device, req_states.vocab_size, req_states)
@@ -75,13 +75,13 @@ class Sampler(Ascend310PSampler):
 
     def _stock_steps(self, batch: InputBatch) -> Processor | None:
         slots, owners = batch.idx_mapping_np, batch.expanded_idx_mapping
-        has_bias = (self._use_allowed[slots] | self._use_logit_bias[slots]).any()
+        has_bias = self._use_logit_bias[slots].any()
         if not has_bias and not self._use_penalty[slots].any():
             return None
 
         def apply(logits: torch.Tensor) -> torch.Tensor:
             if has_bias:
-                self.logit_bias_state.apply(logits, owners, self._allowed_token_ids, self._logit_bias)
+                self.logit_bias_state.apply(logits, owners, {}, self._logit_bias)
             drafts = (_inputs_by_row(batch), batch.expanded_local_pos) if batch.num_draft_tokens else ()
             self._apply_penalties(logits, owners, slots, *drafts)
             return logits
@@ -98,7 +98,7 @@ class DraftVerifier(RejectionSampler310V2):
         # A request's first row was fed its last token, and each of the others a draft.
         where = upload(np.delete(input_batch.logits_indices_np, starts[:-1]), np.int64, self.device)
         drafts = input_batch.input_ids.index_select(0, where)
-        tokens = verify(drawn, drafts, np.diff(starts) - 1, self.num_speculative_steps + 1).tokens
+        tokens = verify(drawn, drafts, (np.diff(starts) - 1).tolist(), self.num_speculative_steps + 1).tokens
 
         # A request in the middle of its prompt neither samples nor rejects anything.
         samples = input_batch.seq_lens_np[:count] >= input_batch.prefill_len_np[:count]

@@ -1,0 +1,134 @@
+"""What the plugin does to vLLM's configuration. No engine is started."""
+
+import json
+import logging
+import subprocess
+import sys
+from importlib.metadata import requires
+from unittest import mock
+
+import pytest
+from vllm import EngineArgs
+
+from tests.e2e.harness import BASE_OPTIONS, LINE
+from vllm_ascend_cache import plugin, settings
+from vllm_ascend_cache.adapters import host
+
+OUR_WORKER = f"{host.adapter_package(LINE)}.worker.Worker"
+STOCK_WORKER = "vllm_ascend._310p.worker_310p.NPUWorker310"
+
+
+@pytest.fixture
+def configure(lookup_model, monkeypatch, caplog):
+    """Returns the configuration, and what the plugin logged."""
+    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
+
+    def run(env=(), **options):
+        for name, value in dict(env).items():
+            monkeypatch.setenv(settings.PREFIX + name, value)
+        settings.current.cache_clear()
+        caplog.clear()
+        arguments = EngineArgs(str(lookup_model), skip_tokenizer_init=True, **BASE_OPTIONS | options)
+        with caplog.at_level("INFO", "vllm.ascend_cache"):
+            config = arguments.create_engine_config()
+        return config, [record.getMessage() for record in caplog.records if record.name == "vllm.ascend_cache"]
+
+    yield run
+    settings.current.cache_clear()
+
+
+def is_stock(config):
+    scheduler = config.scheduler_config.get_scheduler_cls()
+    ours = any(base.__module__.startswith("vllm_ascend_cache") for base in scheduler.__mro__)
+    return config.parallel_config.worker_cls == STOCK_WORKER and not ours
+
+
+def test_registering_again_changes_nothing(configure):
+    configure()
+    plugin.register()
+    config, (line,) = configure({"FULL_SORT": "1"})
+    assert config.parallel_config.worker_cls == OUR_WORKER
+    assert line.endswith("Active: sampler (full sort); decode reserve; retention (default). Idle: nothing.")
+
+
+def test_vllm_knows_our_variables(configure, caplog):
+    configure({"DECODE_RESERVE": "64"})
+    assert "VLLM_ASCEND_CACHE_DECODE_RESERVE" not in caplog.text
+
+
+def test_an_idle_feature_is_named_with_its_flag(configure):
+    _, (line,) = configure(enable_prefix_caching=False)
+    assert line.endswith("Idle: retention (needs --enable-prefix-caching).")
+
+
+def test_switched_off_it_is_silent_and_ignores_its_other_settings(configure):
+    config, log = configure({"ENABLE": "0", "DECODE_RESERVE": "lots"})
+    assert is_stock(config) and not log
+
+
+def test_a_users_worker_is_kept(configure):
+    config, (line,) = configure(worker_cls="mine.Worker")
+    assert config.parallel_config.worker_cls == "mine.Worker"
+    assert "Active: decode reserve" in line and "--worker-cls" in line.partition("Idle: sampler")[2]
+
+
+def test_a_users_scheduler_is_kept(configure):
+    config, (line,) = configure(scheduler_cls="argparse.Namespace")
+    assert config.scheduler_config.get_scheduler_cls().__module__ == "argparse"
+    assert "Active: sampler." in line and "--scheduler-cls" in line
+
+
+def test_a_users_connector_is_kept(configure):
+    from vllm.config import KVTransferConfig
+
+    config, _ = configure(kv_transfer_config=KVTransferConfig(kv_connector="ExampleConnector", kv_role="kv_both"))
+    assert config.kv_transfer_config.kv_connector == "ExampleConnector"
+    assert config.parallel_config.worker_cls == OUR_WORKER
+
+
+@pytest.mark.parametrize("name, value, allowed", [("DECODE_RESERVE", "-1", "0 or more"), ("ENABLE", "maybe", "0 or 1")])
+def test_a_bad_setting_stops_start_up(configure, name, value, allowed):
+    with pytest.raises(settings.SettingError, match=f"VLLM_ASCEND_CACHE_{name}='{value}'.*{allowed}"):
+        configure({name: value})
+
+
+def test_a_misspelt_setting_gets_a_suggestion(configure):
+    _, (warning, _) = configure({"DECODE_RESERV": "64"})
+    assert warning.endswith("Did you mean VLLM_ASCEND_CACHE_DECODE_RESERVE?")
+
+
+def test_an_unsupported_version_warns_once_and_fails_only_if_a_feature_was_asked_for(configure):
+    with mock.patch.object(host, "versions", return_value={"vllm": "0.99.0", "vllm-ascend": "0.99.0"}):
+        config, (warning,) = configure()
+        assert is_stock(config) and "vllm 0.99.0" in warning and "0.23" in warning
+        with pytest.raises(settings.SettingError, match=r"VLLM_ASCEND_CACHE_DECODE_RESERVE cannot take effect.*0\.99"):
+            configure({"DECODE_RESERVE": "64"})
+
+
+IN_ORDER = """
+import importlib.metadata, json, sys
+
+found = importlib.metadata.entry_points
+is_ours = lambda entry: entry.name == "ascend_cache"
+importlib.metadata.entry_points = lambda **query: (
+    sorted(found(**query), key=is_ours, reverse=sys.argv[1] == "first")
+    if query.get("group") == "vllm.general_plugins"
+    else found(**query)
+)
+from vllm import EngineArgs
+
+config = EngineArgs(sys.argv[2], skip_tokenizer_init=True, **json.loads(sys.argv[3])).create_engine_config()
+print("WORKER", config.parallel_config.worker_cls)
+"""
+
+
+@pytest.mark.parametrize("place", ["last", pytest.param("first", marks=pytest.mark.full)])
+def test_any_order_among_the_plugins_will_do(lookup_model, tmp_path, place):
+    command = [sys.executable, "-c", IN_ORDER, place, lookup_model, json.dumps(BASE_OPTIONS)]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+    assert f"WORKER {OUR_WORKER}" in done.stdout, done.stderr
+
+
+def test_installing_never_resolves_the_images_own_packages():
+    always = [requirement for requirement in requires("vllm-ascend-cache") if "extra ==" not in requirement]
+    assert always and not any(requirement.startswith(("torch", "vllm", "transformers")) for requirement in always)

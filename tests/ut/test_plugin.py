@@ -1,0 +1,49 @@
+"""On anything but a 310P the entry point does nothing."""
+
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+from vllm_ascend_cache.adapters import host
+
+REGISTER = """
+import sys
+before = set(sys.modules)
+from vllm_ascend_cache.plugin import register
+register()
+print(*sorted({name.split(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names))
+"""
+
+
+@pytest.mark.parametrize("build_info", [None, "__device_type__ = 'A2'", "__soc_version__ = 'ascend910b1'"])
+def test_elsewhere_nothing_heavy_is_imported(tmp_path, build_info):
+    if build_info:
+        (tmp_path / "vllm_ascend").mkdir()
+        (tmp_path / "vllm_ascend" / "_build_info.py").write_text(build_info)
+    environment = {"PYTHONPATH": f"{tmp_path}:{Path(host.__file__).parents[2]}", "VLLM_ASCEND_CACHE_ENABLE": "nonsense"}
+    done = subprocess.run([sys.executable, "-BSc", REGISTER], env=environment, capture_output=True, text=True)
+    assert set(done.stdout.split()) - {"vllm_ascend"} == {"vllm_ascend_cache"} and not done.stderr
+
+
+@pytest.mark.parametrize("name, value", [("__device_type__", "_310P"), ("__soc_version__", "ascend310p3")])
+def test_a_310p_build_is_recognised(name, value):
+    with mock.patch.dict(sys.modules, {"vllm_ascend._build_info": type("BuildInfo", (), {name: value})}):
+        assert host.is_310p()
+
+
+@pytest.mark.parametrize(
+    "vllm, ascend, line",
+    [
+        ("0.23.0+empty", "0.23.0.post1", "0.23"),
+        ("0.35.0", "0.35.0rc1", "0.35"),
+        ("0.35.0", "0.23.0", None),
+        ("0.24.0", "0.24.0", None),
+        ("0.230.0", "0.230.0", None),
+    ],
+)
+def test_release_lines(vllm, ascend, line):
+    with mock.patch("importlib.metadata.version", {"vllm": vllm, "vllm-ascend": ascend}.get):
+        assert host.release_line() == line

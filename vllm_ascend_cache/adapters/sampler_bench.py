@@ -1,0 +1,43 @@
+"""Our sampler and the installed stock one, set up to be called without an engine."""
+
+from collections.abc import Callable
+from importlib import import_module
+
+import torch
+
+from vllm_ascend_cache import settings
+from vllm_ascend_cache.adapters import host
+from vllm_ascend_cache.sampling.core import SamplerCore
+from vllm_ascend_cache.sampling.rows import Options, Row
+
+# From logits to tokens, with a seed for every row.
+Call = Callable[[torch.Tensor], torch.Tensor]
+
+
+class Samplers:
+    """Without a supported vllm-ascend for the 310P there is only our core, on a GPU or else the CPU."""
+
+    def __init__(self) -> None:
+        self.line = host.release_line() if host.is_310p() else None
+        if self.line:
+            torch_npu = import_module("torch_npu")
+            torch_npu.npu.set_device(0)
+            torch_npu.npu.set_compile_mode(jit_compile=False)  # As the 310P worker does.
+            self.device, self.device_name = torch.device("npu:0"), torch_npu.npu.get_device_name(0)
+        elif torch.cuda.is_available():
+            self.device, self.device_name = torch.device("cuda:0"), f"GPU, {torch.cuda.get_device_name(0)}"
+        else:
+            self.device, self.device_name = torch.device("cpu"), "CPU"
+
+    def calls(self, batch: int, vocab: int, filters: Options) -> tuple[Call, Call | None]:
+        """Ours, and stock."""
+        core = SamplerCore("raw_logprobs", settings.current().full_sort, lambda count: None)
+        if self.line:
+            from vllm import SamplingParams
+
+            given = {name: getattr(filters, name) for name in ("temperature", "top_k", "top_p")}
+            requests = [SamplingParams(seed=seed, **given) for seed in range(batch)]
+            return import_module(f"{host.adapter_package(self.line)}.bench").calls(core, requests, vocab, self.device)
+
+        rows = [Row(filters, torch.Generator().manual_seed(seed), 0) for seed in range(batch)]
+        return lambda logits: core.sample(logits, rows).tokens, None

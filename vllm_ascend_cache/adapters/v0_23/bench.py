@@ -1,0 +1,55 @@
+"""The inputs that this line's runner gives a sampler."""
+
+from collections.abc import Sequence
+from functools import cache
+
+import torch
+from vllm import SamplingParams
+from vllm.config import VllmConfig
+from vllm.v1.sample.logits_processor import LogitsProcessors
+from vllm.v1.sample.metadata import SamplingMetadata
+
+from vllm_ascend_cache.adapters.sampler_bench import Call
+from vllm_ascend_cache.adapters.sampling import Sampling
+from vllm_ascend_cache.sampling.core import SamplerCore
+
+
+@cache
+def _set_up() -> None:
+    from vllm_ascend.ascend_config import init_ascend_config
+
+    init_ascend_config(VllmConfig())
+
+
+def calls(core: SamplerCore, requests: Sequence[SamplingParams], vocab: int, device: torch.device) -> tuple[Call, Call]:
+    _set_up()
+    from vllm_ascend_cache.adapters.v0_23.sampler import AscendSampler310, Sampler
+
+    def column(name: str) -> torch.Tensor:
+        return torch.tensor([getattr(params, name) for params in requests], device=device)
+
+    generators = {row: torch.Generator(device=device).manual_seed(params.seed) for row, params in enumerate(requests)}
+    metadata = SamplingMetadata(
+        temperature=column("temperature"),
+        all_greedy=False,
+        all_random=True,
+        top_p=column("top_p") if requests[0].top_p < 1 else None,
+        top_k=column("top_k").int() if 0 < requests[0].top_k < vocab else None,
+        generators=generators,
+        max_num_logprobs=None,
+        no_penalties=True,
+        prompt_token_ids=None,
+        frequency_penalties=column("frequency_penalty"),
+        presence_penalties=column("presence_penalty"),
+        repetition_penalties=column("repetition_penalty"),
+        output_token_ids=[],
+        allowed_token_ids_mask=None,
+        bad_words_token_ids={},
+        logitsprocs=LogitsProcessors(),
+    )
+    samplings = [Sampling(params, generators[row], 0, 0) for row, params in enumerate(requests)]
+    ours, stock = Sampler(core), AscendSampler310()
+    return (
+        lambda logits: ours(logits, metadata, samplings).sampled_token_ids,
+        lambda logits: stock(logits, metadata).sampled_token_ids,
+    )

@@ -1,0 +1,32 @@
+"""The inputs that this line's runner gives a sampler."""
+
+from collections.abc import Sequence
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+from vllm import SamplingParams
+
+from vllm_ascend_cache.adapters.sampler_bench import Call
+from vllm_ascend_cache.adapters.v0_35.sampler import Ascend310PSampler, Sampler
+from vllm_ascend_cache.sampling.core import SamplerCore
+
+
+def calls(core: SamplerCore, requests: Sequence[SamplingParams], vocab: int, device: torch.device) -> tuple[Call, Call]:
+    count = len(requests)
+    lengths = np.ones(count, np.int32)
+    states = SimpleNamespace(max_num_reqs=count, vocab_size=vocab, prompt_len=SimpleNamespace(np=lengths))
+    batch = SimpleNamespace(
+        num_reqs=count,
+        idx_mapping_np=np.arange(count),
+        expanded_idx_mapping=torch.arange(count, dtype=torch.int32, device=device),
+        cu_num_logits_np=np.arange(count + 1),
+        seq_lens_np=lengths,
+        seq_lens=torch.from_numpy(lengths).to(device),
+    )
+    ours, stock = Sampler(core, states, device), Ascend310PSampler(count, device, vocab, states)
+    for sampler in (ours, stock):
+        for slot, params in enumerate(requests):
+            sampler.add_request(slot, params)
+        sampler.apply_staged_writes()
+    return lambda logits: ours(logits, batch).sampled_token_ids, lambda logits: stock(logits, batch).sampled_token_ids
