@@ -1,9 +1,10 @@
-"""Keeps vLLM and vllm-ascend from treating this machine as their server.
+"""Fits vLLM and vllm-ascend to a development machine, which is not theirs to take over.
 
 Each adjustment is made to a module in memory, just after its import. If upstream renames the target, the import fails.
 """
 
 import functools
+import gc
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -50,8 +51,14 @@ def _enforce_eager(module: ModuleType) -> None:
     module.EngineArgs.create_model_config = create_eager
 
 
+def _freeze_imports(module: ModuleType) -> None:
+    """vLLM does this once it has started, but its eight full collections before that are a third of a start-up."""
+    gc.freeze()
+
+
 _ADJUSTMENTS: dict[str, Callable[[ModuleType], None]] = {
     "vllm.engine.arg_utils": _enforce_eager,
+    "vllm_ascend._310p.worker_310p": _freeze_imports,
     "vllm_ascend.cpu_binding": _never_bind_cpus,
     "vllm_ascend.logger": _log_to_files_only_on_request,
     "vllm_ascend.observability.runtime_config.config": _move_runtime_config,

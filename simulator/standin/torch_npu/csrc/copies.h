@@ -44,7 +44,7 @@ void raw_copy(const Tensor& to, Tensor from, std::optional<int64_t> stream) {
   c10::InferenceMode any_tensor_may_be_written;
   const bool reads_device = on_device(from), writes_device = on_device(to), held = caller_is_held();
   const Range source = range_of(from), target = range_of(to);
-  auto part = [](const Tensor& t, Range whole, Range r) { return t.slice(0, r.begin - whole.begin, r.end - whole.begin); };
+  auto part = [](const Tensor& t, Range whole, Range r) { return t.narrow(0, r.begin - whole.begin, r.end - r.begin); };
   const auto unwritten = held ? streams.overtaken(source, stream) : std::vector<Range>();
   const auto overwritten = held ? streams.overtaken(target, stream) : std::vector<Range>();
   const bool delayed = held && stream && reads_device != writes_device;
