@@ -35,8 +35,9 @@ def test_favourite_survives_floods_from_a_cold_start():
     assert hits(prompts, "lru", 50, since=43) == 0
 
 
-def test_loop_twice_the_size_of_the_pool_gets_most_of_what_is_possible():
-    prompts = [fresh() for _ in range(200)] * 15
+@pytest.mark.parametrize("num_prompts", [200, 1200])
+def test_loop_larger_than_the_pool_gets_most_of_what_is_possible(num_prompts):
+    prompts = [fresh() for _ in range(num_prompts)] * 10
     assert hits(prompts, "lru", 500) == 0
     assert hits(prompts, "default", 500) > 0.7 * hits(prompts, "optimal", 500)
 

@@ -64,6 +64,7 @@ BAD_SECOND_LINES = [
     ("hello", "not valid JSON"),
     ('{"input_length": 5, "hash_ids": [1,', "cut short"),
     ('[{"input_length": 5}]', "JSON array"),
+    ("# Monday", "no comments"),
     ("7", "Expected `object`"),
     ('{"input_length": 5}', "missing required field `hash_ids`"),
     (line(-1, []), ">= 0.*input_length"),

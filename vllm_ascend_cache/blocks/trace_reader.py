@@ -102,6 +102,8 @@ def _lines(file: io.BufferedReader) -> Iterator[tuple[int, str]]:
 def _parse(number: int, line: str) -> _Record:
     if line.lstrip().startswith("[") or line.lstrip() == "{":
         raise TraceError(f"line {number}: expected one JSON object on each line; `jq -c '.[]'` converts a JSON array")
+    if line.lstrip().startswith(("#", "//", "```")):
+        raise TraceError(f"line {number}: JSON Lines has no comments or code fences; remove this line")
     if line.startswith("version https://git-lfs"):
         raise TraceError(f"line {number}: this is a Git LFS pointer, not the trace; run `git lfs pull`")
     try:

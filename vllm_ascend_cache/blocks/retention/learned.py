@@ -1,6 +1,7 @@
 """The default order: recency, extended by remembered hits as far as the traffic shows them to be worth."""
 
 import itertools
+import math
 from bisect import bisect_right
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,7 +19,7 @@ _LENGTH_GRADES = (2, 8, 32, 128)
 _NUM_NEW_KINDS = 2 * (len(_LENGTH_GRADES) + 1)
 # Before any evidence, a block is taken to return in proportion to its hits.
 _PRIOR_ODDS = [1.0] * _NUM_NEW_KINDS + [2.0 * hits for hits in _HIT_GRADES]
-# Worth is an estimate, so LRU's choice stands unless another run is worth less than this share of it.
+# Worth is an estimate, so we evict from the kind that LRU would unless another is worth less than this share of it.
 _MARGIN = 0.8
 _MAX_LRU_TURNOVERS = 16
 
@@ -147,17 +148,18 @@ class LearnedOrder(Order[Key]):
         self._lru_until = now + self._lru_spell
 
     def _least_worth(self) -> Run[Key]:
-        oldest = [next(iter(queue)) for queue in self._queues if queue]
+        oldest = sorted((next(iter(queue)) for queue in self._queues if queue), key=attrgetter("serial"))
+        victim = lru_choice = oldest[0]
         model = self._model
-        victim = min(oldest, key=attrgetter("serial"))
         if model.now < self._lru_until:
-            return victim
-        least = model.worth[victim.kind][model.age_bin(victim.released_at)] * _MARGIN
+            return lru_choice
+        least = math.inf
         for old in oldest:
             new = next(reversed(self._queues[old.kind]))
-            if (worth := model.worth[old.kind][model.age_bin(old.released_at)]) < least:
+            scale = _MARGIN if old is lru_choice else 1
+            if (worth := scale * model.worth[old.kind][model.age_bin(old.released_at)]) < least:
                 least, victim = worth, old
-            if (worth := model.worth_if_newest[new.kind][model.age_bin(new.released_at)]) < least:
+            if (worth := scale * model.worth_if_newest[new.kind][model.age_bin(new.released_at)]) < least:
                 least, victim = worth, new
         return victim
 
