@@ -195,6 +195,11 @@ class Rig:
             if output.prefill_stats is not None:
                 self.cached_tokens[output.request_id] = output.prefill_stats.num_cached_tokens
 
+    def settle(self) -> None:
+        """Deliver the results of the step in flight."""
+        while self._in_flight:
+            self._deliver(*self._in_flight.popleft())
+
     def drain(self, max_steps: int = 100_000) -> None:
         for _ in range(max_steps):
             if not self.is_busy:

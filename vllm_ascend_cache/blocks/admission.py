@@ -1,6 +1,6 @@
 """How many free blocks to keep for the requests that have already started."""
 
-from collections.abc import Iterable, Mapping, Sequence, Sized
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 # A hybrid model's blocks are enlarged to hold a recurrent state. Its requests grow no faster for that.
@@ -25,16 +25,27 @@ class Growing(Protocol):
     def num_tokens(self) -> int: ...
 
 
+class Block(Protocol):
+    # Whether this entry of a block table stands for no block.
+    is_null: bool
+
+
 class Group(NamedTuple):
     """The layers that share one block table for each request."""
 
     block_size: int
     # By request id. A table keeps an entry for a block that it has given back.
-    tables: Mapping[str, Sized]
+    tables: Mapping[str, Sequence[Block]]
     # A recurrent state or a sliding window gives blocks back as it advances, so it gains at most this many.
     max_growth: int
     # Entries beyond the last token: a recurrent state has one for each draft token.
     num_draft_blocks: int = 0
+    is_state: bool = False
+
+    @classmethod
+    def of_states(cls, block_size: int, tables: Mapping[str, Sequence[Block]], num_draft_blocks: int) -> "Group":
+        """At a block boundary the next state is written while the last one is still held, so two are enough."""
+        return cls(block_size, tables, max_growth=1, num_draft_blocks=num_draft_blocks, is_state=True)
 
     def growth(self, num_entries: int, num_tokens: int) -> int:
         """The blocks that a table of `num_entries` takes from the pool on its way to holding `num_tokens`."""
@@ -69,10 +80,11 @@ class DecodeReserve:
         """The blocks that these started requests are promised and do not hold yet."""
         horizons = [(request.request_id, self.horizon(request)) for request in requests]
         total = 0
-        for block_size, tables, max_growth, num_draft_blocks in self.groups:
+        for block_size, tables, max_growth, num_draft_blocks, is_state in self.groups:
             for request_id, horizon in horizons:
-                missing = num_draft_blocks - (-horizon // block_size) - len(tables.get(request_id, ()))
-                if missing > 0:
+                table = tables.get(request_id, ())
+                missing = num_draft_blocks - (-horizon // block_size) - len(table)
+                if missing > 0 and not (is_state and _holds_two_states(table, num_draft_blocks)):
                     total += missing if missing < max_growth else max_growth
         return total
 
@@ -80,3 +92,7 @@ class DecodeReserve:
         """What a waiting request would be owed once its first allocation had given it `num_slots`."""
         horizon = self.horizon(request)
         return sum(group.growth(group.num_entries(num_slots), horizon) for group in self.groups)
+
+
+def _holds_two_states(table: Sequence[Block], num_draft_blocks: int) -> bool:
+    return len(table) >= num_draft_blocks + 2 and not table[-num_draft_blocks - 2].is_null

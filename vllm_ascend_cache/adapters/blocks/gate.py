@@ -61,7 +61,13 @@ class AdmissionGate:
             self._head_lacked_slot = True
             self.num_deferred["slots"] += 1
 
-    def allocate_slots(self, request: Request, num_new_tokens: int, *args: Any, **kwargs: Any) -> KVCacheBlocks | None:
+    def allocate_slots(
+        self, request: Request, num_new_tokens: int, *args: Any, num_lookahead_tokens: int = 0, **kwargs: Any
+    ) -> KVCacheBlocks | None:
+        if request.status is _RUNNING and not args and not kwargs:
+            # The call that every running request makes in every step. Forwarding with ** would slow a step by 5%.
+            return self._allocate_slots(request, num_new_tokens, num_lookahead_tokens=num_lookahead_tokens)
+        kwargs["num_lookahead_tokens"] = num_lookahead_tokens
         # A request that holds blocks was admitted before. Holding it back could only pin those blocks for longer.
         if request.status is _RUNNING or request.num_computed_tokens:
             return self._allocate_slots(request, num_new_tokens, *args, **kwargs)
@@ -118,8 +124,7 @@ def _group(manager: SingleTypeKVCacheManager, pool_size: int) -> Group:
     if isinstance(manager, CrossAttentionManager):
         return Group(manager.block_size, manager.req_to_blocks, max_growth=0)
     if holds_state(manager):
-        # At a block boundary the next state is written while the last one is still held.
-        return Group(manager.block_size, manager.req_to_blocks, 1, manager.num_speculative_blocks)
+        return Group.of_states(manager.block_size, manager.req_to_blocks, manager.num_speculative_blocks)
     # A sliding window's limit. The name became public in 0.35.
     name = "max_admission_blocks_per_request"
     window = getattr(manager, name, None) or getattr(manager, f"_{name}", None)

@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Sequence
 from itertools import chain, zip_longest
+from math import inf
 from typing import Any
 
 from vllm.v1.core.kv_cache_manager import KVCacheManager
@@ -16,6 +17,24 @@ from vllm_ascend_cache.blocks.retention import RetentionPolicy
 def holds_state(manager: SingleTypeKVCacheManager) -> bool:
     """Whether a group's blocks are recurrent states. Not by class, because vllm-ascend rebinds `MambaManager`."""
     return hasattr(manager, "num_speculative_blocks")
+
+
+def forget_uncomputed_blocks(manager: KVCacheManager, request: Request) -> None:
+    """Take out of the prefix cache the blocks that `request` was about to compute.
+
+    vLLM caches a block when it schedules it. Priority scheduling can preempt the request later
+    in the same step, and the next lookup would then hit a block that was never written.
+    """
+    num_computed = request.num_computed_tokens
+    manager.evict_blocks(
+        {
+            block.block_id
+            for group in manager.coordinator.single_type_managers
+            for block in group.req_to_blocks.get(request.request_id, [])[num_computed // group.block_size :]
+            # On 0.35 a hash can cover just the start of a block.
+            if block.block_hash is not None and getattr(block, "block_hash_num_tokens", inf) > num_computed
+        }
+    )
 
 
 class RetentionQueue(FreeKVCacheBlockQueue):

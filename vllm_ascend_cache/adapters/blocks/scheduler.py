@@ -11,7 +11,7 @@ from vllm.v1.request import Request
 from vllm_ascend_cache import settings
 from vllm_ascend_cache.adapters import metrics
 from vllm_ascend_cache.adapters.blocks.gate import AdmissionGate
-from vllm_ascend_cache.adapters.blocks.pool import RetentionQueue
+from vllm_ascend_cache.adapters.blocks.pool import RetentionQueue, forget_uncomputed_blocks
 from vllm_ascend_cache.blocks import request_priority
 from vllm_ascend_cache.blocks.retention import RetentionPolicy, RetentionStats
 from vllm_ascend_cache.blocks.trace_writer import TraceWriter
@@ -100,6 +100,10 @@ class BlockManagerMixin(_Scheduler):
             evicted=retention.num_evictions + (queue.num_spares_evicted if queue else 0),
             asked_again=retention.num_evicted_asked_again,
         )
+
+    def _preempt_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
+        forget_uncomputed_blocks(self.kv_cache_manager, request)
+        return super()._preempt_request(request, *args, **kwargs)
 
     def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
         self._grant_priority(request)

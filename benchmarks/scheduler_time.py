@@ -1,0 +1,69 @@
+"""CPU time of `schedule` and `update_from_output` for each step at 256 running requests, stock against the plugin.
+
+    simulator/run python -m benchmarks.scheduler_time [--steps N]
+
+The pool starts full of cached blocks, so each new block is an eviction. The two schedulers take
+turns, step by step, so that a busy machine slows both alike. Statistics are on, as in a server.
+"""
+
+import argparse
+import gc
+import itertools
+import random
+from collections.abc import Iterator
+
+from benchmarks.scheduler_rig import LINE, Rig
+
+NUM_RUNNING = 256
+WARM_UP_STEPS = 600
+# The pool's size and the mean prompt. Long prompts fill the last pool, so that a request is refused in every step.
+CASES = {"slots": [(10_000, 2000), (100_000, 2000)], "blocks": [(10_000, 5400)]}
+
+
+def steps(rig: Rig, num_blocks: int, mean_prompt: int) -> Iterator[None]:
+    rng = random.Random(0)
+    fresh = itertools.count(100)
+    for _ in range(num_blocks // 100 + 1):
+        rig.serve([next(fresh)] * 12_800)
+    while True:
+        while len(rig.scheduler.requests) < NUM_RUNNING + 16:
+            system_prompt = [rng.randrange(8)] * 512
+            length = rng.randint(mean_prompt // 2, 3 * mean_prompt // 2)
+            rig.add(system_prompt + [next(fresh)] * (length - 512), rng.randint(128, 640))
+        rig.step()
+        yield
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--steps", type=int, default=2000)
+    num_steps = parser.parse_args().steps
+
+    rows = ["| Line | Blocks | Limited by | Running | Stock, ms | Plugin, ms | Ratio |", "|---" * 7 + "|"]
+    for limit, cases in CASES.items():
+        for num_blocks, mean_prompt in cases:
+            limits = dict(max_num_seqs=NUM_RUNNING, max_num_batched_tokens=8192)
+            rigs = [Rig(num_blocks, stock=stock, **limits) for stock in (True, False)]
+            turns = zip(*(steps(rig, num_blocks, mean_prompt) for rig in rigs), strict=True)
+            for _ in range(WARM_UP_STEPS):
+                next(turns)
+            # As the engine core does after start-up.
+            gc.collect()
+            gc.freeze()
+            num_running = [0, 0]
+            for rig in rigs:
+                rig.scheduler_seconds = 0
+            for _ in range(num_steps):
+                next(turns)
+                num_running = [total + len(rig.scheduler.running) for total, rig in zip(num_running, rigs, strict=True)]
+            gc.unfreeze()
+            stock, ours = (1000 * rig.scheduler_seconds / num_steps for rig in rigs)
+            running = " and ".join(f"{total / num_steps:.0f}" for total in num_running)
+            rows.append(
+                f"| {LINE} | {num_blocks:,} | {limit} | {running} | {stock:.2f} | {ours:.2f} | {ours / stock:.2f} |"
+            )
+    print("\n".join(rows))
+
+
+if __name__ == "__main__":
+    main()
