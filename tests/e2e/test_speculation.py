@@ -24,7 +24,8 @@ def _accepted_by_position(llm):
 
 
 def assert_every_length_of_rollback_occurred(engine):
-    assert all(more > fewer for more, fewer in pairwise([*engine.run(_accepted_by_position), 0]))
+    counts = engine.run(_accepted_by_position)
+    assert all(more > fewer for more, fewer in pairwise([*counts, 0])), counts
 
 
 @pytest.fixture(
@@ -43,7 +44,7 @@ def assert_every_length_of_rollback_occurred(engine):
 )
 def engine(request, tmp_path_factory):
     model, options = request.param
-    options = options | dict(skip_tokenizer_init=model == "lookup", logprobs_mode="processed_logits")
+    options = options | dict(skip_tokenizer_init=True, logprobs_mode="processed_logits")
     directory = request.getfixturevalue(f"{model}_model")
     with harness.engine(directory, tmp_path_factory.mktemp("speculation"), **options) as running:
         yield running
