@@ -28,7 +28,6 @@ def _checking(validate: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(validate)
     def validate_params(processor: Any, params: Any, *args: Any, **kwargs: Any) -> Any:
-        result = validate(processor, params, *args, **kwargs)
         if isinstance(params, SamplingParams):
             for option, problem in _problems(params, processor.vllm_config, processor.tokenizer is not None):
                 raise VLLMValidationError(f"{option} {problem}.", parameter=option)
@@ -36,7 +35,7 @@ def _checking(validate: Callable[..., Any]) -> Callable[..., Any]:
             blocks.check_request(params)
         except ValueError as error:
             raise VLLMValidationError(str(error), parameter="vllm_xargs") from None
-        return result
+        return validate(processor, params, *args, **kwargs)
 
     validate_params.is_ascend_cache = True  # type: ignore[attr-defined]
     return validate_params

@@ -41,14 +41,14 @@ def test_the_mixin_goes_over_the_stock_choice_also_in_a_spawned_engine(async_sch
     config = pickle.loads(pickle.dumps(engine_config(async_scheduling=async_scheduling)))
     config.__post_init__()
     stock = SchedulerConfig.get_scheduler_cls(config.scheduler_config)
-    assert config.scheduler_config.get_scheduler_cls().__bases__ == (BlockManagerMixin, stock)
+    assert config.scheduler_config.get_scheduler_cls().__bases__[-2:] == (BlockManagerMixin, stock)
     assert issubclass(stock, AsyncScheduler) == async_scheduling
 
 
 def test_the_mixin_goes_over_a_scheduler_that_vllm_ascend_names_later():
     config = pickle.loads(pickle.dumps(engine_config())).scheduler_config
     config.scheduler_cls = OPT_IN_SCHEDULERS[LINE]
-    mixin, base = config.get_scheduler_cls().__bases__
+    *_, mixin, base = config.get_scheduler_cls().__bases__
     assert (mixin, f"{base.__module__}.{base.__name__}") == (BlockManagerMixin, OPT_IN_SCHEDULERS[LINE])
 
 

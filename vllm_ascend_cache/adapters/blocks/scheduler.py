@@ -2,7 +2,6 @@
 
 import logging
 import time
-from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from vllm import envs
@@ -149,8 +148,3 @@ class BlockManagerMixin(_Scheduler):
             self._logged_at = now
             engine = self.parallel_config.data_parallel_index
             logger.info("Engine %03d: %s", engine, stats.summary(len(self.running)))
-
-
-@cache
-def with_block_manager(scheduler_cls: type) -> type:
-    return type(f"AscendCache{scheduler_cls.__name__}", (BlockManagerMixin, scheduler_cls), {"__module__": __name__})

@@ -1,6 +1,10 @@
 """Chooses the scheduler class: vLLM's or vllm-ascend's own choice, with our mixin."""
 
+from functools import cache
+
 from vllm.config import SchedulerConfig
+
+from vllm_ascend_cache.adapters import host
 
 
 class AscendCacheSchedulerConfig(SchedulerConfig):
@@ -12,10 +16,8 @@ class AscendCacheSchedulerConfig(SchedulerConfig):
     """
 
     def get_scheduler_cls(self) -> type:
-        from vllm_ascend_cache.adapters.blocks.scheduler import with_block_manager
-
         chosen = super().get_scheduler_cls()
-        return with_block_manager(chosen) if _is_upstream(self.scheduler_cls) else chosen
+        return _with_mixins(chosen) if _is_upstream(self.scheduler_cls) else chosen
 
 
 def install(config: SchedulerConfig) -> str | None:
@@ -27,6 +29,16 @@ def install(config: SchedulerConfig) -> str | None:
     # In place, because vllm-ascend already holds references to this object.
     config.__class__ = AscendCacheSchedulerConfig
     return None
+
+
+@cache
+def _with_mixins(scheduler_cls: type) -> type:
+    from vllm_ascend_cache.adapters.blocks.scheduler import BlockManagerMixin
+    from vllm_ascend_cache.adapters.v0_23.scheduler import SchedulerMends
+
+    mends = (SchedulerMends,) if host.release_line() == "0.23" else ()
+    bases = (*mends, BlockManagerMixin, scheduler_cls)
+    return type(f"AscendCache{scheduler_cls.__name__}", bases, {"__module__": __name__})
 
 
 def _is_upstream(scheduler_cls: str | type | None) -> bool:

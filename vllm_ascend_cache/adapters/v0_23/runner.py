@@ -1,21 +1,20 @@
-"""The stock 310P model runner, telling our sampler where each row stands, and with two MTP faults mended."""
+"""The stock 310P model runner, telling our sampler where each row stands."""
 
 from typing import Any
 
 import torch
 from vllm.sampling_params import SamplingType
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
-from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import SamplerOutput
 from vllm.v1.spec_decode.metadata import SpecDecodeMetadata
-from vllm_ascend._310p.model_runner_310p import NPUModelRunner310
 
 from vllm_ascend_cache.adapters.overrides import overridden
 from vllm_ascend_cache.adapters.sampling import Sampling, core_for, seed_new_requests, seeds_for
+from vllm_ascend_cache.adapters.v0_23.mtp import MendedRunner
 from vllm_ascend_cache.adapters.v0_23.sampler import Sampler
 
 
-class ModelRunner(NPUModelRunner310):
+class ModelRunner(MendedRunner):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.sampler = Sampler(core_for(self.vllm_config))
@@ -27,13 +26,6 @@ class ModelRunner(NPUModelRunner310):
             # Grammars, penalties and logprobs all index the whole vocabulary. The drafter keeps its shards.
             model = self.get_model()
             model.compute_logits = overridden(self.ascend_config, "enable_reduce_sample", False)(model.compute_logits)
-
-    def initialize_kv_cache(self, kv_cache_config: KVCacheConfig) -> None:
-        super().initialize_kv_cache(kv_cache_config)
-        drafter: Any = getattr(self, "drafter", None)
-        if hasattr(drafter, "kernel_block_size"):
-            # Stock assumes 128 tokens. Heads of 256 have 64, so every draft but the first went to the wrong KV slot.
-            drafter.kernel_block_size = self.input_batch.block_table[drafter.kv_cache_gid].block_size
 
     def _update_states(self, scheduler_output: SchedulerOutput) -> Any:
         core = self.sampler.core
@@ -53,15 +45,6 @@ class ModelRunner(NPUModelRunner310):
         if (params := request.sampling_params) and params.sampling_type == SamplingType.RANDOM_SEED:
             request.generator = torch.Generator(device=self.device).manual_seed(params.seed)
         return request
-
-    def _prepare_inputs(self, *args: Any, **kwargs: Any) -> Any:
-        if self.use_async_scheduling and self.num_accepted_tokens_event is not None:
-            # With async scheduling the last step's counts of accepted drafts land in one buffer, and stock reads
-            # another. A hybrid model would then go on from the wrong recurrent state.
-            self.num_accepted_tokens_event.synchronize()
-            batch = self.input_batch
-            batch.num_accepted_tokens_cpu[:] = self.num_accepted_tokens.np if batch.prev_req_id_to_index else 1
-        return super()._prepare_inputs(*args, **kwargs)
 
     def _sample(self, logits: torch.Tensor, spec_decode_metadata: SpecDecodeMetadata | None) -> SamplerOutput:
         batch = self.input_batch

@@ -1,0 +1,42 @@
+"""What this line's scheduler gets wrong and 0.35's gets right."""
+
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+from vllm.v1.request import Request
+
+from vllm_ascend_cache.adapters.overrides import overridden
+
+if TYPE_CHECKING:
+    from vllm.v1.core.sched.scheduler import Scheduler as _Scheduler
+else:
+    _Scheduler = object
+
+
+class SchedulerMends(_Scheduler):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._may_end_early: list[Request] = []
+
+    def add_request(self, request: Request) -> None:
+        super().add_request(request)
+        if request.use_structured_output and request.sampling_params.min_tokens:
+            self._may_end_early.append(request)
+
+    def update_from_output(self, *args: Any, **kwargs: Any) -> Any:
+        """A grammar that can only end outranks `min_tokens`. Stock would go on, and fail the request."""
+        if not self._may_end_early:
+            return super().update_from_output(*args, **kwargs)
+        self._may_end_early = [one for one in self._may_end_early if self.requests.get(one.request_id) is one]
+        with ExitStack() as stack:
+            for request in self._may_end_early:
+                stack.enter_context(overridden(request.sampling_params, "min_tokens", 0))
+            return super().update_from_output(*args, **kwargs)
+
+    def _mamba_block_aligned_split(self, request: Request, num_new_tokens: int, *num_hit_tokens: int) -> int:
+        """A chunk that starts inside a block stops at its end, or the block is cached with an earlier state."""
+        num_new_tokens = super()._mamba_block_aligned_split(request, num_new_tokens, *num_hit_tokens)
+        start = request.num_computed_tokens + sum(num_hit_tokens)
+        if start >= max(request.num_prompt_tokens, request.num_tokens - 1):
+            return num_new_tokens
+        return min(num_new_tokens, -start % self.cache_config.block_size or num_new_tokens)
