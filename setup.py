@@ -12,11 +12,12 @@ setup(
     python_requires=">=3.10",
     packages=find_packages(include=["vllm_ascend_cache*"]),
     # vLLM brings all of these, so an install into its image changes nothing else.
-    install_requires=["msgspec", "numpy", "packaging", "prometheus-client", "pydantic>=2", "tqdm"],
+    install_requires=["blake3", "msgspec", "numpy", "prometheus-client", "psutil", "pydantic>=2", "tqdm"],
     # vLLM and vllm-ascend pin different versions of torch, so pip must never be asked to resolve them.
     extras_require={
         "ascend": ["torch", "torch-npu", "vllm", "vllm-ascend"],
         "plot": ["matplotlib"],
+        "valkey": ["valkey[libvalkey]>=6"],
     },
     entry_points={
         "vllm.general_plugins": ["ascend_cache = vllm_ascend_cache.plugin:register"],

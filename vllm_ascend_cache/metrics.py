@@ -1,13 +1,12 @@
 """Our Prometheus metrics, and their way from the engine's processes to the one that serves them.
 
 vLLM's own statistics have no field for a plugin. So the front end holds a page of anonymous
-shared memory, the engine and its workers write numbers into it, and a scrape reads them. The
-page has no name in any file system, so a crash leaves nothing behind. Several API servers read
-only the directory that vLLM gives to prometheus_client, so there the numbers are written too.
+shared memory, the engine and its workers write numbers into it, and a scrape reads them.
+Several API servers read only the directory that vLLM gives to prometheus_client, so there the
+numbers are written too.
 """
 
 import logging
-import mmap
 import os
 import secrets
 import time
@@ -17,6 +16,8 @@ from typing import Literal, NamedTuple
 from prometheus_client import Metric
 from prometheus_client.registry import Collector
 from prometheus_client.values import MultiProcessValue
+
+from vllm_ascend_cache import shared_memory
 
 logger = logging.getLogger("vllm.ascend_cache")
 
@@ -78,31 +79,61 @@ BLOCK_SERIES = (
 )
 INVALID_ROWS = Series("vllm:sampler_invalid_rows", "counter", "Rows of logits that held no token to draw.")
 
+TIER_METRICS: dict[str, tuple[Literal["counter", "gauge"], str]] = {
+    "capacity_bytes": ("gauge", "The tier's budget."),
+    "used_bytes": ("gauge", "Bytes that the tier holds."),
+    "queries": ("counter", "Tokens that the device and the nearer tiers lacked."),
+    "hits": ("counter", "Tokens restored from the tier."),
+    "read_bytes": ("counter", "Bytes read from the tier."),
+    "read_seconds": ("counter", "Time spent reading from the tier, summed over threads."),
+    "written_bytes": ("counter", "Bytes written to the tier."),
+    "write_seconds": ("counter", "Time spent writing to the tier."),
+    "dropped_blocks": ("counter", "Blocks not stored because the tier was full, slow or failing."),
+    "damaged_blocks": ("counter", "Stored blocks that failed their checks, and were computed again."),
+    "errors": ("counter", "Failed calls to the tier's storage."),
+    "timeouts": ("counter", "Requests that stopped waiting for the tier."),
+    "up": ("gauge", "Whether the tier is in use: 0 while its storage is out of reach."),
+}
+TIER_METRICS_OF = {
+    "host": tuple(name for name in TIER_METRICS if name not in ("damaged_blocks", "errors", "timeouts", "up")),
+    "disk": tuple(TIER_METRICS),
+    "store": tuple(name for name in TIER_METRICS if name not in ("capacity_bytes", "used_bytes")),
+}
+MEDIA_METRICS: dict[str, tuple[Literal["counter", "gauge"], str]] = {
+    "queries": ("counter", "Images, videos and other items looked up."),
+    "hits": ("counter", "Items found."),
+    "evictions": ("counter", "Items that made way for others."),
+    "bytes": ("gauge", "Bytes that the cache holds."),
+}
+
+
+def media_series(cache: str, name: str) -> Series:
+    return Series(f"vllm:mm_host_cache_{name}", *MEDIA_METRICS[name], ("cache", cache))
+
+
+def tier_series(tier: str, name: str) -> Series:
+    return Series(f"vllm:kv_tier_{name}", *TIER_METRICS[name], ("tier", tier))
+
+
 # A page has one row of these for each engine. A cell holds its value plus one, so that 0 means never written.
-SERIES = (*BLOCK_SERIES, INVALID_ROWS)
+SERIES = (
+    *BLOCK_SERIES,
+    INVALID_ROWS,
+    *(tier_series(tier, name) for tier, names in TIER_METRICS_OF.items() for name in names),
+    *(media_series(cache, name) for cache in ("encoder", "processor") for name in MEDIA_METRICS),
+)
 _CELL_BYTES = 8
-
-
-class PageAddress(NamedTuple):
-    path: str
-    # Process and descriptor numbers are reused, and mean something else on another host. This is not.
-    name: str
 
 
 class Page:
     """The reading side, in the front end."""
 
     def __init__(self, model_name: str, num_engines: int) -> None:
-        name = f"vllm-ascend-cache-{secrets.token_hex(8)}"
         self._model_name = model_name
-        self._size = num_engines * len(SERIES) * _CELL_BYTES
-        self._fd = os.memfd_create(name)
-        os.fchmod(self._fd, 0o600)
-        os.ftruncate(self._fd, self._size)
-        self._cells = memoryview(mmap.mmap(self._fd, self._size)).cast("q")
-        self.address = PageAddress(f"/proc/{os.getpid()}/fd/{self._fd}", name)
+        self._fd, self.address = shared_memory.create(num_engines * len(SERIES) * _CELL_BYTES)
+        self._cells = memoryview(shared_memory.attach(self.address)).cast("d")
 
-    def read(self) -> Iterator[tuple[Series, dict[str, str], int]]:
+    def read(self) -> Iterator[tuple[Series, dict[str, str], float]]:
         for index, cell in enumerate(self._cells):
             if cell:
                 engine, column = divmod(index, len(SERIES))
@@ -134,10 +165,12 @@ class PageCollector(Collector):
 class Publisher:
     """The writing side. Each series of each engine must have only one."""
 
-    def __init__(self, series: Sequence[Series], address: PageAddress | None, model_name: str, engine: int) -> None:
+    def __init__(
+        self, series: Sequence[Series], address: shared_memory.Address | None, model_name: str, engine: int
+    ) -> None:
         self._indexes = [engine * len(SERIES) + SERIES.index(one) for one in series]
-        self._values: Sequence[int | None] = [None] * len(series)
-        self._cells = _open_page(address, max(self._indexes) + 1) if address else None
+        self._values: Sequence[float | None] = [None] * len(series)
+        self._cells = _open_page(address) if address else None
         self._shared = []
         if "PROMETHEUS_MULTIPROC_DIR" in os.environ:
             # Not Gauge and Counter: they choose their storage on import, which in a forked engine was too early.
@@ -154,7 +187,7 @@ class Publisher:
                 address.path,
             )
 
-    def publish(self, values: Sequence[int]) -> None:
+    def publish(self, values: Sequence[float]) -> None:
         """Set each series to its value. A counter's value is its total."""
         for position, (value, before) in enumerate(zip(values, self._values, strict=True)):
             if value != before:
@@ -165,19 +198,8 @@ class Publisher:
         self._values = values
 
 
-def _open_page(address: PageAddress, num_cells: int) -> memoryview | None:
+def _open_page(address: shared_memory.Address) -> "memoryview[float] | None":
     try:
-        # O_PATH pins whatever is there without opening it, so the file that is checked is the one that is mapped.
-        pinned = os.open(address.path, os.O_PATH)
-    except OSError:
-        return None
-    try:
-        path = f"/proc/self/fd/{pinned}"
-        if address.name not in os.readlink(path):
-            return None
-        with open(path, "r+b") as file:
-            return memoryview(mmap.mmap(file.fileno(), num_cells * _CELL_BYTES)).cast("q")
+        return memoryview(shared_memory.attach(address)).cast("d")
     except (OSError, ValueError):
         return None
-    finally:
-        os.close(pinned)

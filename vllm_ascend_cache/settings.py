@@ -4,10 +4,11 @@ import difflib
 import os
 from collections.abc import Mapping
 from functools import cache
+from itertools import permutations
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel, ByteSize, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ByteSize, ConfigDict, Field, SecretStr, ValidationError
 
 PREFIX = "VLLM_ASCEND_CACHE_"
 
@@ -31,6 +32,17 @@ class Settings(BaseModel):
     priority_share: float = Field(default=0.5, ge=0, le=1, description="a number from 0 to 1")
     trace_file: Path | None = Field(default=None, description="a file's path")
     trace_size: ByteSize = Field(default=ByteSize(256 << 20), gt=0, description="a size above 0, such as 500MiB or 2GB")
+    disk_dir: Path | None = Field(default=None, description="a directory's path")
+    disk_size: ByteSize | None = Field(default=None, gt=0, description="a size above 0, such as 500GiB or 2 TB")
+    disk_write_rate: ByteSize = Field(
+        default=ByteSize(256 << 20), description="bytes a second, such as 100MB; 0 for any"
+    )
+    store_url: SecretStr | None = Field(default=None, description="a valkey://, valkeys://, redis:// or rediss:// URL")
+    store_ttl: int = Field(default=86400, gt=0, lt=2**31, description="a whole number of seconds above 0")
+    # None stands for a share of the free RAM.
+    encoder_size: ByteSize | None = Field(default=None, description="a size such as 4GiB; 0 for none")
+    processor_dir: Path | None = Field(default=None, description="a directory's path")
+    tier_timeout: float = Field(default=5, gt=0, le=3600, description="a number of seconds above 0, up to 3600")
 
 
 def variable(field: str) -> str:
@@ -44,7 +56,7 @@ def parse(environ: Mapping[str, str]) -> Settings:
     """Validate the settings in `environ`. An empty value counts as unset, as container files often leave it."""
     given = {field: text for field in Settings.model_fields if (text := environ.get(variable(field), "").strip())}
     try:
-        return Settings.model_validate(given)
+        parsed = Settings.model_validate(given)
     except ValidationError as error:
         fields = dict.fromkeys(str(problem["loc"][0]) for problem in error.errors())
         problems = (
@@ -52,6 +64,12 @@ def parse(environ: Mapping[str, str]) -> Settings:
             for field in fields
         )
         raise SettingError(" ".join(problems)) from None
+    for field, other in permutations(("disk_dir", "disk_size")):
+        if field in given and other not in given:
+            raise SettingError(
+                f"{variable(field)} needs {variable(other)} too: {Settings.model_fields[other].description}."
+            )
+    return parsed
 
 
 @cache

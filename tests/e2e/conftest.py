@@ -1,7 +1,10 @@
+import logging
+
 import pytest
 
 from tests.e2e import tiny_models
-from tests.e2e.harness import LINE
+from tests.e2e.harness import BASE_OPTIONS, LINE
+from vllm_ascend_cache import settings
 
 
 def pytest_collection_modifyitems(items):
@@ -18,6 +21,29 @@ def _model_fixture(name):
     return directory
 
 
-dense_model, hybrid_model, lookup_model, hybrid_lookup_model = map(
-    _model_fixture, ["dense", "hybrid", "lookup", "hybrid_lookup"]
+dense_model, hybrid_model, lookup_model, hybrid_lookup_model, vision_model = map(
+    _model_fixture, ["dense", "hybrid", "lookup", "hybrid_lookup", "vision"]
 )
+
+
+@pytest.fixture
+def configure(lookup_model, monkeypatch, caplog):
+    """Returns the configuration, and what the plugin logged."""
+    from vllm import EngineArgs
+
+    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
+
+    def run(env=(), model=None, **options):
+        for name, value in dict(env).items():
+            monkeypatch.setenv(settings.PREFIX + name, value)
+        settings.current.cache_clear()
+        caplog.clear()
+        arguments = EngineArgs(
+            str(model or lookup_model), **BASE_OPTIONS | dict(skip_tokenizer_init=not model) | options
+        )
+        with caplog.at_level("INFO", "vllm.ascend_cache"):
+            config = arguments.create_engine_config()
+        return config, [record.getMessage() for record in caplog.records if record.name == "vllm.ascend_cache"]
+
+    yield run
+    settings.current.cache_clear()

@@ -42,19 +42,21 @@ def _call(function, args):
     return function(_llm, *args)
 
 
-def _generate(llm, prompts, options):
+def _generate(llm, prompts, options, adapter):
     from vllm import SamplingParams
+    from vllm.lora.request import LoRARequest
 
-    prompts = [prompt if isinstance(prompt, str) else {"prompt_token_ids": prompt} for prompt in prompts]
-    return llm.generate(prompts, [SamplingParams(**each) for each in options], use_tqdm=False)
+    prompts = [{"prompt_token_ids": prompt} if isinstance(prompt, list) else prompt for prompt in prompts]
+    params = [SamplingParams(**each) for each in options]
+    return llm.generate(prompts, params, lora_request=adapter and LoRARequest(**adapter), use_tqdm=False)
 
 
 def _ask_workers(llm, method, args):
     return llm.collective_rpc(method, args=args)
 
 
-def _metric(llm, name):
-    found = [metric.value for metric in llm.get_metrics() if metric.name == name]
+def _metric(llm, name, labels):
+    found = [one.value for one in llm.get_metrics() if one.name == name and labels.items() <= one.labels.items()]
     assert found, f"no metric is named {name}"
     return sum(found)
 
@@ -71,9 +73,9 @@ class Engine:
         """`function(llm, *args)`, in the engine's process. It must be defined at the top of a module."""
         return self._pool.submit(_call, function, args).result(TIMEOUT)
 
-    def generate(self, prompts, options):
-        """One dict of `SamplingParams` fields for each prompt, which is text or token ids."""
-        return self.run(_generate, prompts, options)
+    def generate(self, prompts, options, adapter=None):
+        """One dict of `SamplingParams` fields for each prompt. `adapter` has the fields of a `LoRARequest`."""
+        return self.run(_generate, prompts, options, adapter)
 
     def tokens(self, prompts, options):
         return [list(output.outputs[0].token_ids) for output in self.generate(prompts, options)]
@@ -82,8 +84,8 @@ class Engine:
         """Each rank's answer to a method of `Probe`."""
         return self.run(_ask_workers, method, args)
 
-    def metric(self, name):
-        return self.run(_metric, name)
+    def metric(self, name, **labels):
+        return self.run(_metric, name, labels)
 
     def log(self):
         return self._log.read_text()

@@ -12,6 +12,14 @@ class Probe:
         """Generators in the cache, and seeds handed out, that the worker still holds."""
         return len(self.model_runner.sampler.core.generators), len(self.model_runner.seeds)
 
+    def kernel_block_sizes(self):
+        """On 0.23: the one that the drafter finds its KV slots with, and the real one."""
+        runner = self.model_runner
+        return [
+            runner.drafter.kernel_block_size,
+            runner.input_batch.block_table[runner.drafter.kv_cache_gid].block_size,
+        ]
+
     def watch_rows(self):
         """From now on, count the times that a request is sampled in another row than in the step before."""
         runner = self.model_runner

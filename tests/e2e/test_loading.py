@@ -1,14 +1,12 @@
 """What the plugin does to vLLM's configuration. No engine is started."""
 
 import json
-import logging
 import subprocess
 import sys
 from importlib.metadata import requires
 from unittest import mock
 
 import pytest
-from vllm import EngineArgs
 
 from tests.e2e.harness import BASE_OPTIONS, LINE
 from vllm_ascend_cache import plugin, settings
@@ -16,25 +14,6 @@ from vllm_ascend_cache.adapters import host
 
 OUR_WORKER = f"{host.adapter_package(LINE)}.worker.Worker"
 STOCK_WORKER = "vllm_ascend._310p.worker_310p.NPUWorker310"
-
-
-@pytest.fixture
-def configure(lookup_model, monkeypatch, caplog):
-    """Returns the configuration, and what the plugin logged."""
-    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
-
-    def run(env=(), **options):
-        for name, value in dict(env).items():
-            monkeypatch.setenv(settings.PREFIX + name, value)
-        settings.current.cache_clear()
-        caplog.clear()
-        arguments = EngineArgs(str(lookup_model), skip_tokenizer_init=True, **BASE_OPTIONS | options)
-        with caplog.at_level("INFO", "vllm.ascend_cache"):
-            config = arguments.create_engine_config()
-        return config, [record.getMessage() for record in caplog.records if record.name == "vllm.ascend_cache"]
-
-    yield run
-    settings.current.cache_clear()
 
 
 def is_stock(config):
@@ -48,7 +27,9 @@ def test_registering_again_changes_nothing(configure):
     plugin.register()
     config, (line,) = configure({"FULL_SORT": "1"})
     assert config.parallel_config.worker_cls == OUR_WORKER
-    assert line.endswith("Active: sampler (full sort); decode reserve; retention (default). Idle: nothing.")
+    assert line.endswith(
+        "Active: sampler (full sort); decode reserve; retention (default). Idle: KV tiers (need --kv-offloading-size)."
+    )
 
 
 def test_vllm_knows_our_variables(configure, caplog):
@@ -58,7 +39,7 @@ def test_vllm_knows_our_variables(configure, caplog):
 
 def test_an_idle_feature_is_named_with_its_flag(configure):
     _, (line,) = configure(enable_prefix_caching=False)
-    assert line.endswith("Idle: retention (needs --enable-prefix-caching).")
+    assert "Idle: retention (needs --enable-prefix-caching);" in line
 
 
 def test_switched_off_it_is_silent_and_ignores_its_other_settings(configure):

@@ -114,23 +114,15 @@ def test_mtp_with_prefix_caching_keeps_a_hybrid_models_state_right(hybrid_model,
     with harness.engine(hybrid_model, tmp_path, **options) as engine:
         (cold, _), (warm, cached) = greedy(engine, prompts), greedy(engine, prompts)
         assert cold == warm == expected and any(cached)
+        assert harness.LINE != "0.23" or engine.probe("kernel_block_sizes") == [[64, 64]]
         assert_every_length_of_rollback_occurred(engine)
 
 
 @pytest.mark.full
 @pytest.mark.line("0.23")
-class TestStockStillNeedsMending:
+def test_stock_still_needs_mending(hybrid_model, greedy_cases, tmp_path):
     """When one of these fails, upstream has mended the fault, and our runner's mend can go."""
-
-    STOCK = {"VLLM_ASCEND_CACHE_ENABLE": "0"}  # noqa: RUF012
-
-    def test_async_mtp_gives_wrong_tokens(self, hybrid_model, greedy_cases, tmp_path):
-        with harness.engine(hybrid_model, tmp_path, self.STOCK, **mtp(1, async_scheduling=True)) as engine:
-            assert greedy(engine, greedy_cases[0])[0] != greedy_cases[1]
-
-    def test_later_drafts_go_to_the_wrong_slots(self, hybrid_model, greedy_cases, tmp_path):
-        options = mtp(3, async_scheduling=False, num_gpu_blocks_override=128)
-        with harness.engine(hybrid_model, tmp_path, self.STOCK, **options) as engine:
-            with pytest.raises(Exception, match="EngineCore"):
-                greedy(engine, greedy_cases[0])
-            assert "IndexError" in engine.log()
+    stock = {"VLLM_ASCEND_CACHE_ENABLE": "0"}
+    with harness.engine(hybrid_model, tmp_path, stock, **mtp(1, async_scheduling=True)) as engine:
+        assert engine.probe("kernel_block_sizes") == [[128, 64]]
+        assert greedy(engine, greedy_cases[0])[0] != greedy_cases[1]

@@ -15,7 +15,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from vllm_ascend_cache import settings
 from vllm_ascend_cache.adapters import metrics as adapter
 from vllm_ascend_cache.blocks.retention import POLICIES
-from vllm_ascend_cache.metrics import BLOCK_SERIES, INVALID_ROWS, SERIES, BlockStats, PageAddress, Publisher
+from vllm_ascend_cache.metrics import BLOCK_SERIES, INVALID_ROWS, SERIES, BlockStats, Publisher
+from vllm_ascend_cache.shared_memory import Address
 
 ROOT = Path(__file__).parents[2]
 ROWS = "vllm:sampler_invalid_rows_total"
@@ -119,7 +120,7 @@ def test_a_stale_address_warns_and_writes_nothing(tmp_path, caplog, descriptor_i
     other.write_bytes(bytes(4096))
     with other.open("r+b") as file:
         path = f"/proc/{os.getpid()}/fd/{file.fileno()}" if descriptor_is_reused else str(tmp_path / "gone")
-        Publisher([INVALID_ROWS], PageAddress(path, "vllm-ascend-cache-0123"), "model", 0).publish([9])
+        Publisher([INVALID_ROWS], Address(path, "vllm-ascend-cache-0123"), "model", 0).publish([9])
     assert other.read_bytes() == bytes(4096)
     assert "cannot reach the front end" in caplog.text
 

@@ -61,6 +61,9 @@ def _problems(params: "SamplingParams", config: "VllmConfig", has_tokenizer: boo
         if outside := [token for token in getattr(params, option) or () if not 0 <= token < vocab]:
             yield option, f"holds {outside[0]}, but the model's token ids run from 0 to {vocab - 1}"
 
+    if params.prompt_logprobs is not None and config.lora_config:
+        # vllm-ascend's LoRA layers know the adapter of the sampled rows only, and read out of bounds for the others.
+        yield "prompt_logprobs", "(or echo with logprobs) is not supported with --enable-lora on the Ascend 310P"
     if params.bad_words and not has_tokenizer:
         yield "bad_words", "needs a tokenizer, and the engine was started with --skip-tokenizer-init"
     # vllm-ascend accepts these on the 310P, and then ignores them.

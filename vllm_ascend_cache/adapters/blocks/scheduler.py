@@ -8,10 +8,9 @@ from vllm import envs
 from vllm.v1.request import Request
 
 from vllm_ascend_cache import settings
-from vllm_ascend_cache.adapters import metrics
+from vllm_ascend_cache.adapters import blocks, metrics
 from vllm_ascend_cache.adapters.blocks.gate import AdmissionGate
 from vllm_ascend_cache.adapters.blocks.pool import RetentionQueue, forget_uncomputed_blocks
-from vllm_ascend_cache.blocks import request_priority
 from vllm_ascend_cache.blocks.retention import RetentionPolicy, RetentionStats
 from vllm_ascend_cache.blocks.trace_writer import TraceWriter
 from vllm_ascend_cache.metrics import BLOCK_SERIES, BlockStats
@@ -39,7 +38,9 @@ class BlockManagerMixin(_Scheduler):
         # 0.35 can run fewer requests than it has rows for.
         self._num_slots: int = getattr(self, "max_num_active_reqs", None) or self.max_num_running_reqs
 
-        self.admission_gate = AdmissionGate(self, options.decode_reserve)
+        self.admission_gate = AdmissionGate(
+            self, 0 if blocks.is_prefill_instance(self.vllm_config) else options.decode_reserve
+        )
         self.retention_queue: RetentionQueue | None = None
         self._trace: TraceWriter | None = None
         if manager.enable_caching and self._num_usable_blocks:
@@ -115,13 +116,7 @@ class BlockManagerMixin(_Scheduler):
         params = request.sampling_params
         if not (self.retention_queue and params and params.extra_args):
             return
-        try:
-            asked = request_priority.parse(params.extra_args)
-        except ValueError as error:
-            # Only a client that bypasses vLLM's input processor gets this far.
-            logger.warning("Request %r gets no cache priority: %s", request.request_id, error)
-            return
-        priority, ttl = asked.limited_to(self._cache_settings.max_priority, self._cache_settings.max_ttl)
+        priority, ttl = blocks.priority_of(request, self._cache_settings)
         if priority and ttl:
             self.retention_queue.prioritize(request, priority, ttl)
 

@@ -15,29 +15,42 @@ class AscendCacheSchedulerConfig(SchedulerConfig):
     also switch off vLLM's own choice between the sync and the async scheduler.
     """
 
+    has_tiers = False
+
     def get_scheduler_cls(self) -> type:
         chosen = super().get_scheduler_cls()
-        return _with_mixins(chosen) if _is_upstream(self.scheduler_cls) else chosen
+        return _with_mixins(chosen, self.has_tiers) if _is_upstream(self.scheduler_cls) else chosen
 
 
-def install(config: SchedulerConfig) -> str | None:
+class TieredSchedulerConfig(AscendCacheSchedulerConfig):
+    # Not a field, since vLLM refuses to copy a configuration that has an attribute which it does not know.
+    has_tiers = True
+
+
+def install(config: SchedulerConfig, has_tiers: bool) -> str | None:
     """Make `config` choose our scheduler, or return the reason why it is left alone."""
     if not _is_upstream(config.scheduler_cls):
         return "not with your own --scheduler-cls"
-    if type(config) not in (SchedulerConfig, AscendCacheSchedulerConfig):
+    if type(config) is not SchedulerConfig and not is_installed(config):
         return f"not with {type(config).__name__}"
     # In place, because vllm-ascend already holds references to this object.
-    config.__class__ = AscendCacheSchedulerConfig
+    config.__class__ = TieredSchedulerConfig if has_tiers else AscendCacheSchedulerConfig
     return None
 
 
+def is_installed(config: SchedulerConfig) -> bool:
+    return isinstance(config, AscendCacheSchedulerConfig)
+
+
 @cache
-def _with_mixins(scheduler_cls: type) -> type:
+def _with_mixins(scheduler_cls: type, has_tiers: bool) -> type:
     from vllm_ascend_cache.adapters.blocks.scheduler import BlockManagerMixin
+    from vllm_ascend_cache.adapters.tiers.mixins import TieredScheduler
     from vllm_ascend_cache.adapters.v0_23.scheduler import SchedulerMends
 
     mends = (SchedulerMends,) if host.release_line() == "0.23" else ()
-    bases = (*mends, BlockManagerMixin, scheduler_cls)
+    tiers = (TieredScheduler,) if has_tiers else ()
+    bases = (*tiers, *mends, BlockManagerMixin, scheduler_cls)
     return type(f"AscendCache{scheduler_cls.__name__}", bases, {"__module__": __name__})
 
 

@@ -1,5 +1,7 @@
 """The stock 310P model runner, telling our sampler where each row stands."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -7,14 +9,26 @@ from vllm.sampling_params import SamplingType
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 from vllm.v1.outputs import SamplerOutput
 from vllm.v1.spec_decode.metadata import SpecDecodeMetadata
+from vllm_ascend.ascend_config import get_ascend_config
 
+from vllm_ascend_cache.adapters.multimodal.encoder import EncodingRunner
 from vllm_ascend_cache.adapters.overrides import overridden
 from vllm_ascend_cache.adapters.sampling import Sampling, core_for, seed_new_requests, seeds_for
+from vllm_ascend_cache.adapters.tiers.arguments import is_ours
+from vllm_ascend_cache.adapters.tiers.mixins import TieredRunner
 from vllm_ascend_cache.adapters.v0_23.mtp import MendedRunner
 from vllm_ascend_cache.adapters.v0_23.sampler import Sampler
+from vllm_ascend_cache.adapters.weights import WatchedRunner
 
 
-class ModelRunner(MendedRunner):
+@contextmanager
+def _whole_vocabulary() -> Iterator[None]:
+    # Looked up in each call, because loading a drafter replaces the object.
+    with overridden(get_ascend_config(), "enable_reduce_sample", False):
+        yield
+
+
+class ModelRunner(EncodingRunner, TieredRunner, WatchedRunner, MendedRunner):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.sampler = Sampler(core_for(self.vllm_config))
@@ -25,7 +39,31 @@ class ModelRunner(MendedRunner):
         if self.ascend_config.enable_reduce_sample and not self.is_pooling_model:
             # Grammars, penalties and logprobs all index the whole vocabulary. The drafter keeps its shards.
             model = self.get_model()
-            model.compute_logits = overridden(self.ascend_config, "enable_reduce_sample", False)(model.compute_logits)
+            model.compute_logits = _whole_vocabulary()(model.compute_logits)
+
+    def initialize_kv_cache_tensors(self, kv_cache_config: Any) -> Any:
+        # Stock refuses every connector here.
+        hidden = None if is_ours(self.vllm_config) else self.vllm_config.kv_transfer_config
+        with overridden(self.vllm_config, "kv_transfer_config", hidden):
+            return super().initialize_kv_cache_tensors(kv_cache_config)
+
+    def execute_model(self, *args: Any, **kwargs: Any) -> Any:
+        if self.num_accepted_tokens_event is not None:
+            # The last step's recurrent states are finished on another stream, and a tier's store may begin first.
+            self.num_accepted_tokens_event.synchronize()
+        return super().execute_model(*args, **kwargs)
+
+    def _execute_mm_encoder(self, scheduler_output: SchedulerOutput) -> Any:
+        def encode(inputs: Any) -> Any:
+            with overridden(scheduler_output, "scheduled_encoder_inputs", inputs):
+                return stock(scheduler_output)
+
+        stock, inputs = super()._execute_mm_encoder, scheduler_output.scheduled_encoder_inputs
+        if not (inputs and self.host_encoder_cache):
+            return stock(scheduler_output)
+        return self.host_encoder_cache.run(
+            inputs, lambda id_: self.requests[id_].mm_features, self.encoder_cache, encode
+        )
 
     def _update_states(self, scheduler_output: SchedulerOutput) -> Any:
         core = self.sampler.core

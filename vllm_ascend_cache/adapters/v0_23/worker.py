@@ -4,9 +4,10 @@ from vllm_ascend._310p import worker_310p
 
 from vllm_ascend_cache.adapters.overrides import overridden
 from vllm_ascend_cache.adapters.v0_23.runner import ModelRunner
+from vllm_ascend_cache.adapters.weights import WatchedWorker
 
 
-class Worker(worker_310p.NPUWorker310):
+class Worker(WatchedWorker, worker_310p.NPUWorker310):
     def init_device(self) -> None:
         # This line has no factory for the runner.
         with overridden(worker_310p, "NPUModelRunner310", ModelRunner):

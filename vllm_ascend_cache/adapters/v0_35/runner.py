@@ -1,5 +1,6 @@
 """The stock 310P model runner, with our samplers."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -7,19 +8,38 @@ from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm_ascend._310p.worker.v2.model_runner import NPUModelRunner310V2
 
+from vllm_ascend_cache.adapters.multimodal.encoder import EncodingRunner
+from vllm_ascend_cache.adapters.overrides import overridden
 from vllm_ascend_cache.adapters.sampling import core_for, seed_new_requests, seeds_for
+from vllm_ascend_cache.adapters.tiers.arguments import is_ours
+from vllm_ascend_cache.adapters.tiers.mixins import TieredRunner
 from vllm_ascend_cache.adapters.v0_35.prompt_logprobs import PromptLogprobs
 from vllm_ascend_cache.adapters.v0_35.sampler import DraftVerifier, Sampler
+from vllm_ascend_cache.adapters.weights import WatchedRunner
 
 
-class ModelRunner(NPUModelRunner310V2):
+class ModelRunner(EncodingRunner, TieredRunner, WatchedRunner, NPUModelRunner310V2):
     def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
         super().__init__(vllm_config, device)
         self.core = core_for(vllm_config)
         self.seeds = seeds_for(vllm_config)
 
+    @staticmethod
+    def _validate_config(vllm_config: VllmConfig) -> None:
+        # Stock refuses every connector here.
+        hidden = None if is_ours(vllm_config) else vllm_config.kv_transfer_config
+        with overridden(vllm_config, "kv_transfer_config", hidden):
+            NPUModelRunner310V2._validate_config(vllm_config)
+
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
+        if self.host_encoder_cache and (on_device := self.encoder_cache) is not None:
+            self.model_state.execute_mm_encoder = partial(
+                self.host_encoder_cache.run,
+                features_of=on_device.mm_features.__getitem__,
+                on_device=on_device.encoder_outputs,
+                encode=self.model_state.execute_mm_encoder,
+            )
         if self.is_pooling_model:
             return
         self.sampler = Sampler(self.core, self.req_states, self.device)

@@ -4,8 +4,10 @@ from typing import Any
 
 from vllm_ascend._310p.worker_310p import NPUWorker310
 
+from vllm_ascend_cache.adapters.weights import WatchedWorker
 
-class Worker(NPUWorker310):
+
+class Worker(WatchedWorker, NPUWorker310):
     def _create_model_runner(self) -> Any:
         # As late as stock imports its own: vllm-ascend patches the runner's bases when the worker is built.
         from vllm_ascend_cache.adapters.v0_35.runner import ModelRunner

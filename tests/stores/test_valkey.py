@@ -1,0 +1,282 @@
+"""The shared store against real servers, with no engine."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests import servers
+from tests.ut.tier_support import NAMESPACE, Engine, chain, identity, payload, reads_back
+from tests.waiting import wait_until
+from vllm_ascend_cache import settings
+from vllm_ascend_cache.cli.main import main
+from vllm_ascend_cache.tiers import backings
+from vllm_ascend_cache.tiers.disk import DiskStore
+from vllm_ascend_cache.tiers.entry import Damaged
+from vllm_ascend_cache.tiers.valkey_store import PREFIX, ValkeyStore
+
+A = chain("a", 6)
+MIB = 1 << 20
+SECRET = "s3cr@t/pw"
+IN_URL = "s3cr%40t%2Fpw"
+
+
+def opened(url, timeout=5, ttl=600):
+    return ValkeyStore(url, timeout, ttl)
+
+
+def engine(url, timeout=5):
+    return Engine(40, timeout=timeout, store=opened(url, timeout))
+
+
+def publish(url, hashes):
+    with engine(url) as one:
+        one.serve(hashes)
+
+
+def check(url):
+    backings.check(settings.parse({"VLLM_ASCEND_CACHE_STORE_URL": url}))
+
+
+@pytest.fixture
+def server(tmp_path):
+    with servers.Valkey(tmp_path) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def nodes(tmp_path_factory):
+    with servers.cluster(tmp_path_factory.mktemp("cluster")) as running:
+        yield running
+
+
+def test_a_block_of_20_mb_passes_tight_server_limits(tmp_path):
+    limits = ["--proto-max-bulk-len", "1mb", "--client-query-buffer-limit", "8mb"]
+    with servers.Valkey(tmp_path, *limits, "--client-output-buffer-limit", "normal", "8mb", "0", "0") as server:
+        store = opened(server.url)
+        store.write(identity(0), payload(identity(0), 20 * MIB, 2 * MIB))
+        assert reads_back(store, identity(0), 20 * MIB, 5 * MIB) and not reads_back(store, identity(1))
+
+
+def test_every_key_expires_and_use_prolongs_it(server):
+    publish(server.url, A)
+    keys = server.client.keys()
+    assert len(keys) == 7 and all(0 < server.client.ttl(key) <= 600 for key in keys)
+    for key in keys:
+        server.client.expire(key, 50)
+    publish(server.url, A)
+    assert all(server.client.ttl(key) > 50 for key in keys)
+
+
+def test_keys_of_format_version_1_are_read(server):
+    """Written here field by field, from the files of the disk's fixture."""
+    root = DiskStore(Path(__file__).parents[1] / "ut/fixtures/disk-v1").root
+    server.client.set(f"vllm-ascend-cache:v1:epoch:{NAMESPACE.hex()}", (root / "epochs" / NAMESPACE.hex()).read_bytes())
+    for file in root.glob("blocks/*/*"):
+        data = file.read_bytes()
+        fields = {"header": data[:4096], "0": data[4096:4100], "1": data[4100:]}
+        server.client.hset(f"vllm-ascend-cache:v1:block:{{{file.name}}}", mapping=fields)
+    store = opened(server.url)
+    assert all(reads_back(store, identity(number, store.epoch(NAMESPACE)), 64, 16) for number in range(2))
+
+
+def test_the_disk_is_asked_first_and_takes_a_copy_of_what_the_store_gave(server, tmp_path):
+    publish(server.url, A)
+    disk = DiskStore(tmp_path, MIB)
+    for tier in ("store", "disk"):
+        with Engine(40, disk=disk, store=opened(server.url)) as one:
+            assert one.serve(A) == 6 and one.count(tier, "hits") == 6 * 16
+
+
+DAMAGE = {
+    "changed": lambda client, key: client.hset(key, "1", b"x" * 1024),
+    "short": lambda client, key: client.hdel(key, "3"),
+    "holed": lambda client, key: client.hdel(key, "1"),
+    "headless": lambda client, key: client.hdel(key, "header"),
+    "long": lambda client, key: client.hset(key, "4", b"x"),
+    "no hash": lambda client, key: client.set(key, b"text"),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
+def test_a_damaged_value_is_removed(server, damage):
+    store = opened(server.url)
+    store.write(identity(0), payload(identity(0)))
+    damage(server.client, *server.blocks())
+    with pytest.raises(Damaged):
+        reads_back(store, identity(0))
+    assert not server.client.keys()
+
+
+def recovers(one, url, name):
+    wait_until(lambda: one.tiers.lower[0].is_usable)
+    publish(url, hashes := chain(name, 6))
+    wait_until(lambda: one.serve(hashes, store=False) == 6)
+    wait_until(lambda: one.count("store", "up"))
+
+
+def test_a_killed_server_is_a_miss_until_it_is_back(server):
+    with engine(server.url) as one:
+        recovers(one, server.url, "before")
+        server.kill()
+        assert one.serve(A) == 0 and not one.count("store", "up")
+        # The breaker is open, so nobody waits.
+        assert one.begin(other := chain("other", 3)).restore(other)
+        server.start()
+        recovers(one, server.url, "after")
+
+
+def test_a_frozen_server_costs_one_timeout_in_all(server):
+    publish(server.url, A)
+    with engine(server.url, timeout=0.5) as one:
+        with server.frozen():
+            assert one.serve(A, store=False) == 0
+            wait_until(lambda: not one.count("store", "up"))
+            assert one.begin(A).restore(A) and one.count("store", "timeouts") <= 1
+        recovers(one, server.url, "after")
+
+
+def test_a_full_server_drops_writes_and_is_still_read(server):
+    publish(server.url, A)
+    server.client.config_set("maxmemory", 1)
+    with engine(server.url) as one:
+        assert one.serve(chain("new", 4)) == 0
+        one.settle()
+        assert one.count("store", "dropped_blocks") == 4 and one.serve(A) == 6 and len(server.client.keys()) == 7
+        server.client.config_set("maxmemory", 0)
+        recovers(one, server.url, "after")
+
+
+@pytest.mark.parametrize("policy", ["volatile-lru", "allkeys-lru", "allkeys-random"])
+def test_a_server_that_evicts_loses_whole_blocks(tmp_path, policy):
+    with servers.Valkey(tmp_path, "--maxmemory", "30mb", "--maxmemory-policy", policy) as server:
+        store, blocks = opened(server.url), [identity(number) for number in range(12)]
+        for block in blocks:
+            try:
+                store.write(block, payload(block, 5 * MIB, MIB))
+            except OSError as error:
+                assert "evicted" in str(error) or "no such key" in str(error)
+        assert 0 < sum(reads_back(store, block, 5 * MIB) for block in blocks) < 7
+        assert not server.client.keys(f"{PREFIX}part:*")
+
+
+def test_a_reset_while_the_store_is_down_takes_effect_before_it_is_read_again(server):
+    publish(server.url, A)
+    with engine(server.url, timeout=0.3) as one:
+        with server.frozen():
+            assert not one.tiers.reset()
+        one.tiers.is_suspended = False
+        wait_until(lambda: one.tiers.lower[0].is_usable)
+        assert one.serve(A, store=False) == 0 and len(server.blocks()) == 6
+
+
+def test_a_cluster_spreads_a_prefix_over_its_nodes_and_survives_the_loss_of_one(nodes):
+    publish(nodes[0].url, long := chain("long", 30))
+    assert all(node.blocks() for node in nodes)
+    with engine(nodes[1].url) as one:
+        assert one.serve(long) == 30
+        nodes[1].kill()
+        assert one.serve(chain("lost", 30)) == 0
+        wait_until(lambda: not one.count("store", "up"))
+        nodes[1].start()
+        wait_until(lambda: servers.is_healthy(nodes))
+        recovers(one, nodes[0].url, "after")
+
+
+def command(capsys, *arguments):
+    return main(["store", *arguments, "--json"]), json.loads(capsys.readouterr().out)
+
+
+def test_the_command_works_on_a_cluster_and_leaves_other_keys(nodes, capsys):
+    store = opened(url := nodes[0].url)
+    store.clear()
+    publish(url, chain("command", 20))
+    store.nodes.client_for("foreign").set("foreign", "mine")
+    assert command(capsys, "stats", url) == (0, {"entries": 20, "bytes": 20 * 8192})
+    DAMAGE["changed"](nodes[2].client, nodes[2].blocks()[0])
+    status, report = command(capsys, "verify", url)
+    assert (status, report["entries"], len(report["damaged"])) == (1, 20, 1)
+    assert command(capsys, "clear", url) == (0, {"entries": 19, "bytes": 19 * 8192})
+    assert [key for node in nodes for key in node.client.scan_iter()] == [b"foreign"]
+
+
+def test_an_acl_user_needs_only_the_documented_permissions(server, caplog):
+    commands = "ping get set del unlink exists expire hset hlen hmget renamenx multi exec"
+    server.client.execute_command(
+        "ACL", "SETUSER", "kv", "on", f">{SECRET}", f"~{PREFIX}*", *map("+{}".format, commands.split())
+    )
+    url = server.url.replace("//", f"//kv:{IN_URL}@")
+    check(url)
+    publish(url, A)
+    with engine(url) as one:
+        assert one.serve(A) == 6 and one.tiers.reset()
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("credentials", ["", f":{IN_URL}x@", f"nobody:{IN_URL}@", f"blind:{IN_URL}@"])
+def test_wrong_credentials_stop_start_up_and_are_not_shown(server, credentials, capsys):
+    server.client.execute_command("ACL", "SETUSER", "blind", "on", f">{SECRET}", "+@all")
+    server.client.config_set("requirepass", SECRET)
+    check(server.url.replace("//", f"//:{IN_URL}@"))
+    url = server.url.replace("//", f"//{credentials}")
+    with pytest.raises(settings.SettingError, match=r"STORE_URL was refused.*password") as raised:
+        check(url)
+    assert "s3cr" not in str(raised.getrepr(style="native")).replace(__file__, "") + repr(raised.value)
+    if "blind" not in credentials:
+        assert main(["store", "stats", url]) == 2 and "s3cr" not in str(capsys.readouterr())
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        f"http://:{IN_URL}@127.0.0.1",
+        f"redis://:{SECRET}@127.0.0.1",
+        "redis://:s3cr#t@127.0.0.1",
+        f"redis://:{IN_URL}@127.0.0.1:port",
+        "redis://127.0.0.1?password=s3cr",
+        f"redis://:{IN_URL}@",
+        "s3cr",
+    ],
+)
+def test_a_malformed_url_is_refused_and_not_shown(url):
+    with pytest.raises(settings.SettingError, match="STORE_URL is not allowed") as raised:
+        check(url)
+    assert "s3cr" not in str(raised.value)
+    assert "s3cr" not in repr(settings.parse({"VLLM_ASCEND_CACHE_STORE_URL": url}))
+
+
+def test_a_store_that_is_down_at_start_up_is_a_warning(server, caplog):
+    server.kill()
+    check(server.url.replace("//", f"//:{IN_URL}@"))
+    assert "The KV store is down" in caplog.text and "s3cr" not in caplog.text
+
+
+def test_a_server_that_would_never_evict_draws_advice(server, caplog):
+    server.client.config_set("maxmemory", "1gb")
+    check(server.url)
+    assert "use volatile-lru" in caplog.text
+
+
+def test_tls_checks_the_certificate_and_the_name_in_it(tmp_path):
+    certificate, key, port = tmp_path / "certificate.pem", tmp_path / "key.pem", servers.free_port()
+    request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=store -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run(["openssl", *request.split(), "-out", certificate, "-keyout", key], check=True, capture_output=True)
+    flags = [
+        "--tls-port",
+        port,
+        "--tls-cert-file",
+        certificate,
+        "--tls-key-file",
+        key,
+        "--tls-ca-cert-file",
+        certificate,
+    ]
+    options = f"?ssl_ca_certs={certificate}&ssl_certfile={certificate}&ssl_keyfile={key}"
+    with servers.Valkey(tmp_path, *flags):
+        publish(url := f"valkeys://127.0.0.1:{port}{options}", A)
+        with engine(url.replace("valkeys", "rediss")) as one:
+            assert one.serve(A) == 6
+        for untrusted in (url.partition("?")[0], url.replace("127.0.0.1", "localhost")):
+            with pytest.raises(settings.SettingError, match="CERTIFICATE_VERIFY_FAILED"):
+                check(untrusted)

@@ -1,0 +1,52 @@
+import shutil
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.ut.tier_support import NAMESPACE, identity, payload, reads_back
+from vllm_ascend_cache.tiers import entry
+from vllm_ascend_cache.tiers.disk import DiskStore
+from vllm_ascend_cache.tiers.entry import Damaged
+
+BLOCK = identity(0)
+WHOLE = entry.header_for(BLOCK, payload(BLOCK)) + b"".join(payload(BLOCK))
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
+
+
+def check(data, expected=BLOCK):
+    entry.verify_is(expected, data[: entry.HEADER_BYTES], [data[entry.HEADER_BYTES :]])
+
+
+def test_a_whole_entry_passes_only_as_itself():
+    check(WHOLE)
+    for other in (identity(1), identity(0, epoch=b"e" * 16), identity(0, namespace=bytes(32))):
+        with pytest.raises(Damaged, match="another block"):
+            check(WHOLE, other)
+
+
+def test_no_flipped_bit_passes():
+    for position in range(len(WHOLE)):
+        data = bytearray(WHOLE)
+        data[position] ^= 1 << position % 8
+        with pytest.raises(Damaged):
+            check(bytes(data))
+
+
+@seeded
+@given(st.integers(0, 140) | st.integers(0, len(WHOLE)), st.integers(0, 40) | st.just(10**5), st.binary(max_size=40))
+def test_fuzzed_bytes_are_damage_and_nothing_worse(start, length, replacement):
+    data = WHOLE[:start] + replacement + WHOLE[start + length :]
+    if data != WHOLE:
+        with pytest.raises(Damaged):
+            check(data)
+
+
+def test_a_directory_of_format_version_1_opens_whole(tmp_path):
+    shutil.copytree(Path(__file__).with_name("fixtures") / "disk-v1", tmp_path, dirs_exist_ok=True)
+    store = DiskStore(tmp_path, 1 << 20)
+    epoch = store.epoch(NAMESPACE)
+    assert store.maintain() == (2, 2 * 8192)
+    assert all(reads_back(store, identity(number, epoch), size=64, lane=16) for number in range(2))
+    assert [problem for _, problem in store.verify()] == [None, None]

@@ -1,0 +1,133 @@
+"""The multimodal caches' part in vLLM's configuration."""
+
+import json
+import os
+import shutil
+from functools import cache, partial
+from typing import TYPE_CHECKING, NamedTuple
+
+from vllm_ascend_cache import settings
+from vllm_ascend_cache.adapters import metrics
+from vllm_ascend_cache.meter import Meter
+from vllm_ascend_cache.metrics import MEDIA_METRICS, media_series
+from vllm_ascend_cache.multimodal import scratch
+from vllm_ascend_cache.settings import SettingError, variable
+from vllm_ascend_cache.shared_memory import Address
+from vllm_ascend_cache.tiers import backings, memory
+from vllm_ascend_cache.tiers.notices import Notices
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+_MOST_DEFAULT_ENCODER_BYTES = 2 << 30
+# An attribute of the observability config, like the address of the metrics.
+_PLAN = "ascend_cache_media"
+# How `vllm serve` tells its API servers, each of which makes a configuration of its own.
+_INHERITED = "_ASCEND_CACHE_MEDIA"
+
+
+class Plan(NamedTuple):
+    # Over all ranks.
+    encoder_bytes: int
+    processor_bytes: int
+    # Where the processor cache is, if it is shared.
+    directory: str | None
+    # Where a worker says that the weights have changed.
+    notices: Address
+
+
+def plan_of(config: "VllmConfig") -> Plan | None:
+    return getattr(config.observability_config, _PLAN, None)
+
+
+def meter_for(config: "VllmConfig", name: str) -> Meter:
+    return Meter(partial(media_series, name), MEDIA_METRICS, partial(metrics.publisher, config))
+
+
+def configure(config: "VllmConfig", has_worker: bool) -> tuple[list[str], list[str]]:
+    """Returns phrases for what is active, and what is idle. A model of text alone gets none."""
+    media = config.model_config.multimodal_config
+    if media is None or not _takes_media(config):
+        return [], []
+    obstacles = {"encoder": _encoder_obstacle(config, has_worker), "processor": _processor_obstacle(config)}
+    parallel = config.parallel_config
+    if parallel._api_process_count > 1 and parallel._api_process_rank >= 0 and _INHERITED in os.environ:
+        *fields, address = json.loads(os.environ[_INHERITED])
+        plan = Plan._make((*fields, Address(*address)))
+    else:
+        encoder_bytes = 0 if obstacles["encoder"] else _encoder_bytes()
+        processor = (0, None) if obstacles["processor"] else _place_processor_cache(config)
+        plan = Plan(encoder_bytes, *processor, _notices().address)
+        if parallel._api_process_rank < 0:
+            os.environ[_INHERITED] = json.dumps(plan)
+    setattr(config.observability_config, _PLAN, plan)
+    if plan.processor_bytes:
+        # The engine then keeps no mirror of it, which a rejected request or a reset could put out of step.
+        media.mm_processor_cache_type = "processor_only"
+
+    from vllm_ascend_cache.adapters.multimodal import renderer
+
+    renderer.install()
+    sizes = {"encoder": memory.gib(plan.encoder_bytes), "processor": memory.gib(plan.processor_bytes)}
+    sizes["processor"] += f", shared in {plan.directory}" if plan.directory else ""
+    active = [f"{name} cache ({size})" for name, size in sizes.items() if not obstacles[name]]
+    return active, [f"{name} cache ({obstacle})" for name, obstacle in obstacles.items() if obstacle]
+
+
+def _takes_media(config: "VllmConfig") -> bool:
+    from vllm.multimodal import MULTIMODAL_REGISTRY
+
+    # It moved to the model's configuration in 0.35.
+    answer = getattr(config.model_config, "supports_multimodal_inputs", None)
+    return MULTIMODAL_REGISTRY.supports_multimodal_inputs(config.model_config) if answer is None else answer
+
+
+def _encoder_obstacle(config: "VllmConfig", has_worker: bool) -> str | None:
+    from vllm_ascend.utils import is_rc_device
+
+    size, model, lora = settings.current().encoder_size, config.model_config, config.lora_config
+    has_hashes = model.multimodal_config.mm_processor_cache_gb > 0 or config.cache_config.enable_prefix_caching
+    obstacles = {
+        f"needs {variable('encoder_size')} above 0": size == 0 or (size is None and is_rc_device()),
+        "needs --enable-prefix-caching, or --mm-processor-cache-gb above 0": not has_hashes,
+        "not with your own --worker-cls": not has_worker,
+        "not with an encoder-decoder model": model.is_encoder_decoder,
+        "not with --ec-transfer-config": config.ec_transfer_config is not None,
+        # vLLM tells such outputs apart by the adapter's name alone.
+        "not with --enable-tower-connector-lora": lora is not None and lora.enable_tower_connector_lora,
+    }
+    return next((phrase for phrase, applies in obstacles.items() if applies), None)
+
+
+def _processor_obstacle(config: "VllmConfig") -> str | None:
+    media = config.model_config.multimodal_config
+    if media.mm_processor_cache_gb <= 0:
+        return "needs --mm-processor-cache-gb above 0"
+    return "not with --mm-processor-cache-type shm" if media.mm_processor_cache_type == "shm" else None
+
+
+def _encoder_bytes() -> int:
+    if (size := settings.current().encoder_size) is None:
+        return min(_MOST_DEFAULT_ENCODER_BYTES, memory.available()[0] // 8)
+    memory.require(size, variable("encoder_size"))
+    return int(size)
+
+
+def _place_processor_cache(config: "VllmConfig") -> tuple[int, str | None]:
+    wanted = int(config.model_config.multimodal_config.mm_processor_cache_gb * 2**30)
+    if directory := settings.current().processor_dir:
+        backings.check_directory(directory, "processor_dir")
+    elif config.parallel_config._api_process_count == 1:
+        return wanted, None
+    else:
+        try:
+            directory = scratch.create()
+        except OSError as error:
+            raise SettingError(f"{scratch.SHM} cannot be used ({error}). Set {variable('processor_dir')}.") from None
+    # vLLM needs /dev/shm too, and would die of SIGBUS if it were full.
+    return min(wanted, shutil.disk_usage(directory).total // 2), str(directory.absolute())
+
+
+@cache
+def _notices() -> Notices:
+    return Notices.create()

@@ -1,0 +1,138 @@
+"""Processor outputs, in this process's memory or shared with other API servers."""
+
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from vllm.multimodal.cache import BaseMultiModalProcessorCache, MultiModalCache
+from vllm.utils.cache import CacheInfo
+
+from vllm_ascend_cache import settings
+from vllm_ascend_cache.adapters.multimodal import Plan, codec, meter_for
+from vllm_ascend_cache.adapters.multimodal.codec import Output
+from vllm_ascend_cache.adapters.tiers import identity
+from vllm_ascend_cache.multimodal import scratch
+from vllm_ascend_cache.multimodal.in_memory import MemoryCache
+from vllm_ascend_cache.multimodal.shared import SharedCache
+from vllm_ascend_cache.tiers.notices import Notices
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+logger = logging.getLogger("vllm.ascend_cache")
+
+
+class _Request(threading.local):
+    # What the request on this thread has found or made. vLLM fails if an item that it was promised is gone.
+    outputs: dict[str, Output] | None = None
+
+
+class ProcessorCache(BaseMultiModalProcessorCache):
+    """Only what is processed within `serving` is kept: not vLLM's warm-up, nor tensors that a client sent."""
+
+    def __init__(self, config: "VllmConfig", plan: Plan) -> None:
+        self._meter = meter_for(config, "processor")
+        self._shared = None
+        if plan.directory:
+            if not settings.current().processor_dir:
+                with suppress(OSError):
+                    scratch.use(Path(plan.directory))
+            namespace = identity.processor_namespace(config, codec.VERSION)
+            self._shared = SharedCache(Path(plan.directory), plan.processor_bytes, namespace, self._meter)
+        # Beside a shared cache, it holds only what cannot be turned into bytes.
+        self._own: MemoryCache[Output] = MemoryCache(plan.processor_bytes, _size, None if self._shared else self._meter)
+        self._request = _Request()
+        self._notices = Notices(plan.notices)
+        self._num_weight_changes = self._notices.num_weight_changes
+        self._reported = CacheInfo(hits=0, total=0)
+        self._has_warned = False
+        # vLLM clears the cache once as it starts and once after its warm-up, which must not cost the others theirs.
+        self._num_clears_to_skip, self._has_warmed_up = 1, False
+
+    @contextmanager
+    def serving(self) -> Iterator[None]:
+        self._num_clears_to_skip, self._has_warmed_up = 0, True
+        if self._notices.num_weight_changes != self._num_weight_changes:
+            self._num_weight_changes = self._notices.num_weight_changes
+            self.clear_cache()
+        self._request.outputs = {}
+        try:
+            yield
+        finally:
+            self._request.outputs = None
+
+    def is_cached(self, mm_hashes: list[str]) -> list[bool]:
+        if (outputs := self._request.outputs) is None:
+            if not self._has_warmed_up:
+                self._num_clears_to_skip, self._has_warmed_up = self._num_clears_to_skip + 1, True
+            return [False] * len(mm_hashes)
+        outputs.update(self._own.get_many(mm_hashes))
+        if self._shared:
+            for key, payload in self._shared.get_many(key for key in mm_hashes if key not in outputs).items():
+                with self._forgiving():
+                    outputs[key] = codec.decode(payload)
+        found = [key in outputs for key in mm_hashes]
+        self._meter.add(queries=len(found), hits=sum(found))
+        return found
+
+    def is_cached_item(self, mm_hash: str) -> bool:
+        return self.is_cached([mm_hash])[0]
+
+    def get_and_update_item(self, mm_item: Output | None, mm_hash: str) -> Output:
+        outputs = self._request.outputs
+        if outputs is not None and mm_hash in outputs:
+            return outputs[mm_hash]
+        assert mm_item is not None, "vLLM passes each item that `is_cached` did not find"
+        if outputs is not None:
+            outputs[mm_hash] = mm_item
+            self._keep(mm_hash, mm_item)
+        return mm_item
+
+    def touch_sender_cache_item(self, mm_hash: str) -> None:
+        """`is_cached` has done so."""
+
+    def clear_cache(self) -> None:
+        self._own.clear()
+        if self._num_clears_to_skip:
+            self._num_clears_to_skip -= 1
+        elif self._shared:
+            self._shared.clear()
+
+    def make_stats(self, *, delta: bool = False) -> CacheInfo:
+        total = CacheInfo(hits=int(self._meter.values["hits"]), total=int(self._meter.values["queries"]))
+        if not delta:
+            return total
+        before, self._reported = self._reported, total
+        return total - before
+
+    def _keep(self, key: str, output: Output) -> None:
+        if self._shared:
+            with self._forgiving():
+                self._shared.put_many({key: codec.encode(output)})
+                return
+        self._own.put_many({key: _compact(output)})
+
+    @contextmanager
+    def _forgiving(self) -> Iterator[None]:
+        """A model's own functions run here, and may raise anything."""
+        try:
+            yield
+        except Exception as error:
+            if not self._has_warned:
+                self._has_warned = True
+                logger.warning("Some processor outputs cannot be shared, so each server keeps its own: %r", error)
+
+
+def _size(output: Output) -> int:
+    return MultiModalCache.get_item_size(output[0])
+
+
+def _compact(output: Output) -> Output:
+    """An item is a slice of its request's batch, and would keep all of that alive beyond the budget."""
+    for element in output[0].values():
+        if hasattr(data := element.data, "untyped_storage") and data.untyped_storage().nbytes() > data.nbytes:
+            element.data = data.clone()
+    return output

@@ -1,0 +1,1 @@
+"""KV tiers, attached through vLLM's offloading connector. Only `arguments` runs in the front end."""

@@ -1,0 +1,87 @@
+"""A cache of bytes that several processes share: the disk tier's store, usually in a directory in RAM."""
+
+import logging
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from blake3 import blake3
+
+from vllm_ascend_cache.meter import Meter
+from vllm_ascend_cache.tiers.disk import DiskStore, TooLarge
+from vllm_ascend_cache.tiers.entry import Damaged, Identity
+
+logger = logging.getLogger("vllm.ascend_cache")
+
+
+class SharedCache:
+    """Holds at most `budget` bytes between all its users, and evicts the least recently used. A failure is a miss."""
+
+    def __init__(self, directory: Path, budget: int, namespace: bytes, meter: Meter) -> None:
+        self._store = DiskStore(directory, budget)
+        self._namespace = namespace
+        self._meter = meter
+        self._has_warned = False
+        self._is_stale = False
+        with self._forgiving():
+            self._report()
+
+    def name_of(self, key: str) -> str:
+        """What `put_many` calls this key when it evicts it. Other processes' keys are known only by such names."""
+        return self._identities([key])[key].name
+
+    def get_many(self, keys: Iterable[str]) -> dict[str, memoryview]:
+        """Those that are here. They count as just used."""
+        found, identities = {}, {}
+        with self._forgiving():
+            identities = self._identities(keys)
+        for key, identity in identities.items():
+            with self._forgiving():
+                if (payload := self._store.read(identity)) is not None:
+                    found[key] = payload
+        if found:
+            with self._forgiving():
+                self._store.refresh([identities[key] for key in reversed(found)])
+        return found
+
+    def put_many(self, items: Mapping[str, Sequence[memoryview]]) -> list[str]:
+        """Returns the names of those that made way. An item larger than the budget is skipped, and evicts nothing."""
+        evicted = []
+        with self._forgiving():
+            for key, identity in self._identities(items).items():
+                with self._forgiving():
+                    evicted += self._store.write(identity, items[key])
+            self._report()
+        self._meter.add(evictions=len(evicted))
+        return evicted
+
+    def clear(self) -> None:
+        """For every process with this namespace. Until that has worked, this one misses."""
+        self._is_stale = True
+        with self._forgiving():
+            self._identities(())
+            self._store.remove_retired()
+            self._report()
+
+    def _identities(self, keys: Iterable[str]) -> dict[str, Identity]:
+        if self._is_stale:
+            self._store.renew_epoch(self._namespace)
+            self._is_stale = False
+        epoch = self._store.epoch(self._namespace)
+        return {
+            key: Identity(self._namespace, epoch, blake3(key.encode(errors="surrogatepass")).digest()) for key in keys
+        }
+
+    def _report(self) -> None:
+        self._meter.set(bytes=self._store.maintain().num_bytes)
+
+    @contextmanager
+    def _forgiving(self) -> Iterator[None]:
+        try:
+            yield
+        except TooLarge:
+            pass
+        except (OSError, Damaged) as error:
+            if not self._has_warned:
+                self._has_warned = True
+                logger.warning("The shared processor cache lost an item, and says so only this once: %s", error)

@@ -1,0 +1,281 @@
+"""A directory of entries under one budget, for any number of engines."""
+
+import fcntl
+import os
+import re
+import secrets
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache, partial
+from pathlib import Path
+
+import numpy as np
+
+from vllm_ascend_cache.tiers import entry
+from vllm_ascend_cache.tiers.disk_index import Index, transaction
+from vllm_ascend_cache.tiers.entry import Damaged, Identity
+from vllm_ascend_cache.tiers.store import Usage
+
+SUBDIRECTORY = f"vllm-ascend-cache-v{entry.VERSION}"
+
+_OUR_FILE = re.compile(r"([0-9a-f]{40})(\.part)?")
+_OWNER_BYTES = 8
+_PAGE = 4096
+# Read this much at a time, so that it is still in the processor's cache when it is checksummed.
+_READ_BYTES = 1 << 20
+_MOST_BUFFERS = 1024  # IOV_MAX
+_BATCH = 256
+
+
+class TooLarge(OSError):
+    pass
+
+
+class DiskStore:
+    """A `Store` in `directory`'s own subdirectory. It touches nothing else there."""
+
+    def __init__(self, directory: Path, budget: int | None = None) -> None:
+        self.root = directory.absolute() / SUBDIRECTORY
+        self._budget = budget
+        self._blocks = str(self.root / "blocks")
+
+    def create(self) -> None:
+        self.root.parent.mkdir(0o700, parents=True, exist_ok=True)
+        for directory in (self.root, self.root / "blocks", self.root / "epochs"):
+            directory.mkdir(0o700, exist_ok=True)
+
+    def maintain(self) -> Usage:
+        self.create()
+        with transaction(self.root) as index:
+            is_current = index.boot == _boot()
+        if not is_current:
+            self._reconcile()
+        while True:
+            with transaction(self.root) as index:
+                if self._evict(index, 0, []):
+                    return index.usage()
+
+    def epoch(self, namespace: bytes) -> bytes:
+        if epoch := self._read_epoch(namespace):
+            return epoch
+        self.create()
+        with transaction(self.root):
+            return self._read_epoch(namespace) or self._write_epoch(namespace)
+
+    def renew_epoch(self, namespace: bytes) -> None:
+        self.create()
+        # First, and by a deletion, because that works on a full disk too.
+        self._epoch_path(namespace).unlink(missing_ok=True)
+        _sync(self.root / "epochs")
+        with suppress(OSError), transaction(self.root) as index:
+            index.demote(namespace[:_OWNER_BYTES])
+
+    def contains(self, identities: Sequence[Identity]) -> list[bool]:
+        return [os.path.exists(self._path(identity.name)) for identity in identities]
+
+    def refresh(self, identities: Sequence[Identity]) -> list[bool]:
+        found, now = self.contains(identities), time.time()
+        # A little older towards the tail, which is useless without the head.
+        times = {one.name: now - 1e-6 * position for position, one in enumerate(identities) if found[position]}
+        if times:
+            with transaction(self.root) as index:
+                index.touch(times)
+        return found
+
+    def read_into(self, identity: Identity, payload: Sequence[memoryview]) -> bool:
+        with suppress(FileNotFoundError), self._reading(identity) as (descriptor, header, size):
+            if size != (expected := sum(map(len, payload))):
+                raise Damaged(f"it has {len(header) + size} bytes of {entry.HEADER_BYTES + expected}")
+            entry.verify_is(identity, header, _fill(descriptor, payload))
+            return True
+        return False
+
+    def read(self, identity: Identity) -> memoryview | None:
+        """As `read_into`, for an entry of unknown size."""
+        with suppress(FileNotFoundError), self._reading(identity) as (descriptor, header, size):
+            if size != entry.parse(header).payload_bytes:
+                raise Damaged("its length is not the one in its header")
+            payload = np.empty(size, np.uint8).data
+            pieces = [payload[start : start + _READ_BYTES] for start in range(0, size or 1, _READ_BYTES)]
+            entry.verify_is(identity, header, _fill(descriptor, pieces))
+            return payload
+        return None
+
+    def write(self, identity: Identity, payload: Sequence[memoryview]) -> list[str]:
+        """Returns the names of the entries that made way."""
+        name, header = identity.name, entry.header_for(identity, payload)
+        path, size = self._path(name), _on_disk(len(header) + sum(map(len, payload)))
+        if self._budget is not None and size > self._budget:
+            raise TooLarge(f"a block takes {size} bytes, and the whole budget is {self._budget}")
+        evicted: list[str] = []
+        while True:
+            with transaction(self.root) as index:
+                if self._evict(index, size, evicted):
+                    index.add([(name, identity.namespace[:_OWNER_BYTES], size, 0)])
+                    index.touch({name: time.time()})
+                    # Under the lock, so that whoever evicts the row finds this file too.
+                    Path(path).parent.mkdir(0o700, exist_ok=True)
+                    file = open(os.open(f"{path}.part", os.O_WRONLY | os.O_CREAT, 0o600), "wb")  # noqa: SIM115
+                    break
+        with file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                if not os.path.samestat(os.fstat(file.fileno()), os.stat(f"{path}.part")):
+                    return evicted
+            except (BlockingIOError, FileNotFoundError):
+                return evicted  # Another engine is writing it, has just done so, or has evicted it.
+            try:
+                file.truncate()
+                file.writelines((header, *payload))
+                file.flush()
+                with suppress(FileNotFoundError):
+                    os.replace(f"{path}.part", path)
+            except OSError:
+                self._unlink(name)
+                raise
+        return evicted
+
+    def remove_retired(self) -> None:
+        """Free at once the room of entries whose epoch has been renewed."""
+        with transaction(self.root) as index:
+            self._remove(index, index.demoted())
+
+    def close(self) -> None:
+        pass
+
+    def usage(self) -> Usage:
+        """From the files themselves, so it needs no lock and works on a read-only directory."""
+        sizes = [stat.st_size for first in range(256) for stat in self._files(first, parts=False).values()]
+        return Usage(len(sizes), sum(map(_on_disk, sizes)))
+
+    def verify(self) -> Iterator[tuple[str, str | None]]:
+        for name in (name for first in range(256) for name in self._files(first, parts=False)):
+            try:
+                with open(self._path(name), "rb", buffering=0) as file:
+                    entry.verify(name, file.read(entry.HEADER_BYTES), iter(partial(file.read, _READ_BYTES), b""))
+            except FileNotFoundError:
+                continue
+            except (Damaged, OSError) as problem:
+                with suppress(OSError), transaction(self.root) as index:
+                    self._remove(index, [name])
+                yield name, str(problem)
+            else:
+                yield name, None
+
+    def clear(self) -> Usage:
+        num_entries = num_bytes = 0
+        for first in range(256):
+            with transaction(self.root) as index:
+                files = self._files(first, parts=True)
+                self._remove(index, files.keys() | index.names_from(first))
+            num_entries += len(files)
+            num_bytes += sum(_on_disk(stat.st_size) for stat in files.values())
+        return Usage(num_entries, num_bytes)
+
+    @contextmanager
+    def _reading(self, identity: Identity) -> Iterator[tuple[int, bytes, int]]:
+        """The file, its header, and the number of bytes after that. Raises FileNotFoundError."""
+        path = self._path(identity.name)
+        try:
+            with open(path, "rb", buffering=0) as file:
+                header = file.read(entry.HEADER_BYTES)
+                yield file.fileno(), header, os.fstat(file.fileno()).st_size - len(header)
+        except Damaged:
+            # Its row stays, since a reader never waits for the index. The next write takes it over.
+            with suppress(OSError):
+                os.unlink(path)
+            raise
+
+    def _path(self, name: str) -> str:
+        return f"{self._blocks}/{name[:2]}/{name}"
+
+    def _epoch_path(self, namespace: bytes) -> Path:
+        return self.root / "epochs" / namespace.hex()
+
+    def _read_epoch(self, namespace: bytes) -> bytes | None:
+        with suppress(FileNotFoundError), self._epoch_path(namespace).open("rb") as file:
+            if len(epoch := file.read(entry.EPOCH_BYTES + 1)) == entry.EPOCH_BYTES:
+                return epoch
+        return None
+
+    def _write_epoch(self, namespace: bytes) -> bytes:
+        epoch, flags = secrets.token_bytes(entry.EPOCH_BYTES), os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+        with open(os.open(self._epoch_path(namespace), flags, 0o600), "wb") as file:
+            file.write(epoch)
+        return epoch
+
+    def _evict(self, index: Index, room: int, evicted: list[str]) -> bool:
+        """Remove at most a batch of entries, so that other engines get their turn. True once `room` bytes fit."""
+        excess = 0 if self._budget is None else index.usage().num_bytes + room - self._budget
+        victims = []
+        for name, size in index.oldest(_BATCH) if excess > 0 else ():
+            if excess > 0:
+                victims.append(name)
+                excess -= size
+        self._remove(index, victims)
+        evicted += victims
+        return excess <= 0 or not victims
+
+    def _remove(self, index: Index, names: Iterable[str]) -> None:
+        names = list(names)
+        for name in names:
+            self._unlink(name)
+        index.remove(names)
+
+    def _unlink(self, name: str) -> None:
+        # In this order, a writer's rename cannot slip between the two.
+        for path in (f"{self._path(name)}.part", self._path(name)):
+            with suppress(FileNotFoundError):
+                os.unlink(path)
+
+    def _files(self, first_byte: int, parts: bool) -> dict[str, os.stat_result]:
+        """Our files whose names start with this byte; with `parts`, unfinished ones too."""
+        found, prefix = {}, f"{first_byte:02x}"
+        with suppress(FileNotFoundError), os.scandir(f"{self._blocks}/{prefix}") as files:
+            for file in files:
+                match = _OUR_FILE.fullmatch(file.name)
+                if match and file.name.startswith(prefix) and (parts or not match[2]):
+                    with suppress(FileNotFoundError):
+                        found[match[1]] = file.stat(follow_symlinks=False)
+        return found
+
+    def _reconcile(self) -> None:
+        """Make the rows match the files, after a reboot or the loss of the index."""
+        for first in range(256):
+            with transaction(self.root) as index:
+                files, known = self._files(first, parts=True), index.names_from(first)
+                index.remove(known - files.keys())
+                new = {name: stat for name, stat in files.items() if name not in known}
+                index.add((name, b"", _on_disk(stat.st_size), stat.st_mtime) for name, stat in new.items())
+        with transaction(self.root) as index:
+            index.boot = _boot()
+
+
+def _on_disk(size: int) -> int:
+    return size + -size % _PAGE
+
+
+def _fill(descriptor: int, payload: Sequence[memoryview]) -> Iterator[memoryview]:
+    """Read on into `payload`, and yield each part once it is full."""
+    per_call = min(max(1, _READ_BYTES // (len(payload[0]) or 1)), _MOST_BUFFERS)
+    for start in range(0, len(payload), per_call):
+        parts = payload[start : start + per_call]
+        if os.readv(descriptor, parts) != sum(map(len, parts)):
+            raise Damaged("it ends early")
+        yield from parts
+
+
+def _sync(directory: Path) -> None:
+    descriptor = os.open(directory, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@cache
+def _boot() -> str:
+    with suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return "unknown"

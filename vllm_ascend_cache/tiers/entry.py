@@ -1,0 +1,90 @@
+"""The stored form of a block, the same on disk and in a shared store. docs/tier-format.md specifies it."""
+
+import struct
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from blake3 import blake3
+
+from vllm_ascend_cache.tiers.layout import Key
+
+VERSION = 1
+# A whole page, so that the payload is aligned.
+HEADER_BYTES = 4096
+NAMESPACE_BYTES, EPOCH_BYTES = 32, 16
+
+_MAGIC = b"VACBLOCK"
+_CHECKSUM_BYTES = 32
+_FIELDS = struct.Struct(f"<8sIIQ{NAMESPACE_BYTES}s{EPOCH_BYTES}s")
+_CHECKED_BYTES = HEADER_BYTES - _CHECKSUM_BYTES
+
+
+class Damaged(Exception):
+    """Stored bytes are not the entry that they should be. The message says how."""
+
+
+class Identity(NamedTuple):
+    """All that says which block an entry holds."""
+
+    namespace: bytes
+    # Random, and replaced by a reset.
+    epoch: bytes
+    key: Key
+
+    @property
+    def name(self) -> str:
+        return blake3(b"".join(self)).hexdigest(20)
+
+
+class Header(NamedTuple):
+    identity: Identity
+    payload_bytes: int
+
+
+def header_for(identity: Identity, payload: Sequence[memoryview]) -> bytes:
+    size = sum(map(len, payload))
+    fields = _FIELDS.pack(_MAGIC, VERSION, len(identity.key), size, identity.namespace, identity.epoch)
+    checked = (fields + identity.key).ljust(_CHECKED_BYTES, b"\0")
+    return checked + _checksum(checked, payload)
+
+
+def parse(header: bytes) -> Header:
+    """Nothing in the result is to be trusted until `verify` has passed."""
+    if len(header) != HEADER_BYTES:
+        raise Damaged(f"its header has {len(header)} bytes of {HEADER_BYTES}")
+    magic, version, key_bytes, payload_bytes, namespace, epoch = _FIELDS.unpack_from(header)
+    if magic != _MAGIC:
+        raise Damaged("it is not an entry")
+    if version != VERSION:
+        raise Damaged(f"it claims format version {version}")
+    if _FIELDS.size + key_bytes > _CHECKED_BYTES:
+        raise Damaged("its key overruns its header")
+    return Header(Identity(namespace, epoch, header[_FIELDS.size : _FIELDS.size + key_bytes]), payload_bytes)
+
+
+def verify(name: str, header: bytes, payload: Iterable[memoryview | bytes]) -> Identity:
+    """Check an entry that was found under `name`. `payload` is read once, in order."""
+    identity, payload_bytes = parse(header)
+    if identity.name != name:
+        raise Damaged("it holds another block than its name says")
+    digest, size = blake3(header[:_CHECKED_BYTES]), 0
+    for part in payload:
+        digest.update(part)
+        size += len(part)
+    if size != payload_bytes:
+        raise Damaged(f"its payload has {size} bytes of {payload_bytes}")
+    if digest.digest() != header[_CHECKED_BYTES:]:
+        raise Damaged("its checksum does not match")
+    return identity
+
+
+def verify_is(identity: Identity, header: bytes, payload: Iterable[memoryview | bytes]) -> None:
+    if verify(identity.name, header, payload) != identity:
+        raise Damaged("it holds another block")
+
+
+def _checksum(checked: bytes, payload: Sequence[memoryview]) -> bytes:
+    digest = blake3(checked)
+    for part in payload:
+        digest.update(part)
+    return digest.digest()
