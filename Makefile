@@ -5,16 +5,18 @@ LINES := 0.23 0.35
 CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/vllm-ascend-cache
 
 LINT_PACKAGES := ruff==0.17.8 mypy==2.5.0 import-linter==2.18
-OLD_TORCH_PACKAGES := torch==2.10.0 hypothesis matplotlib msgspec numpy prometheus-client pydantic pytest scipy tqdm
+OLD_TORCH_PACKAGES := torch==2.10.0 blake3 hypothesis matplotlib msgspec numpy prometheus-client psutil pydantic pytest scipy tqdm
 
 # $(call venv,PACKAGES) names an environment that holds them, and $(call install,PACKAGES) builds it once.
 venv = $(CACHE)/$(shell echo '$(1)' | sha256sum | cut -c-12)
 install = test -e $(venv)/ready || { $(PYTHON) -m venv --clear $(venv) && $(venv)/bin/pip install -q $(1) && touch $(venv)/ready; }
 LINT := $(call venv,$(LINT_PACKAGES))/bin
 
+export PATH := $(PATH):$(CACHE)/servers/bin
+
 SELECT := not full
 E2E := $(addprefix e2e-,$(LINES))
-.PHONY: demo test test-full lint unit unit-torch-2.10 $(E2E)
+.PHONY: demo test test-full lint servers unit unit-torch-2.10 $(E2E)
 
 demo:
 	@if npu-smi info 2>/dev/null | grep -q 310P; then \
@@ -24,8 +26,8 @@ demo:
 		echo "No 310P here, so this runs on the simulated one." && simulator/run python examples/demo.py; \
 	fi
 
-test: lint unit
-	$(MAKE) --jobs=2 --keep-going --output-sync=target --no-print-directory $(E2E) SELECT='$(SELECT)'
+test: servers
+	$(MAKE) --jobs=2 --keep-going --output-sync=target --no-print-directory lint unit $(E2E) SELECT='$(SELECT)'
 
 test-full: unit-torch-2.10
 	$(MAKE) --no-print-directory test SELECT=
@@ -37,14 +39,17 @@ lint:
 	$(LINT)/lint-imports --no-cache --no-logo
 	$(LINT)/mypy --cache-dir $(CACHE)/mypy --python-executable "$$(simulator/run which python)"
 
-unit:
+servers:
+	scripts/install-servers $(CACHE)/servers
+
+unit: servers
 	TORCH_DEVICE_BACKEND_AUTOLOAD=0 simulator/run pytest -q tests/ut
-	simulator/run pytest -q tests/simulator
+	simulator/run pytest -q tests/simulator tests/stores
 
 # The torch of the real 0.23 image.
 unit-torch-2.10:
 	@$(call install,$(OLD_TORCH_PACKAGES))
 	$(call venv,$(OLD_TORCH_PACKAGES))/bin/pytest -q tests/ut
 
-$(E2E): e2e-%:
+$(E2E): e2e-%: servers
 	simulator/run --line $* pytest -q --durations=10 -m '$(SELECT)' tests/e2e

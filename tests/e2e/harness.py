@@ -4,19 +4,23 @@ import json
 import multiprocessing
 import os
 import signal
-import socket
 import subprocess
 import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, suppress
 from importlib.metadata import version
+from pathlib import Path
 from unittest import mock
 
 import httpx
 
+from tests.servers import free_port
+
 LINE = ".".join(version("vllm").split(".")[:2])
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TIMEOUT = 600
+ROOT = Path(__file__).parents[2]
+EXAMPLES = ROOT / "examples"
 
 # What any small engine needs on a 310P. None of it concerns the plugin.
 BASE_OPTIONS = dict(dtype="float16", enforce_eager=True, max_model_len=1024, max_num_seqs=16)
@@ -123,8 +127,8 @@ def engine(model, directory, env=None, **options):
 
 
 class Server:
-    def __init__(self, model, client, log):
-        self.model, self.client, self._log = model, client, log
+    def __init__(self, model, client, log, pid):
+        self.model, self.client, self._log, self.pid = model, client, log, pid
 
     def post(self, path, **body):
         return self.client.post(path, json={"model": self.model, **body})
@@ -167,12 +171,10 @@ def _wait_until_healthy(client, process):
 
 
 @contextmanager
-def server(model, directory, env=None, **options):
+def server(model, directory, env=None, command=("vllm", "serve"), **options):
     """`vllm serve model` on loopback, with `options` as flags. Its log is kept in `directory`."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    log = directory / "server.log"
-    command = ["vllm", "serve", str(model), *_flags(BASE_OPTIONS | options | dict(host="127.0.0.1", port=port))]
+    port, log = free_port(), directory / "server.log"
+    command = [*command, str(model), *_flags(BASE_OPTIONS | options | dict(host="127.0.0.1", port=port))]
     with log.open("w") as file:
         process = subprocess.Popen(
             command, env=os.environ | (env or {}), stdout=file, stderr=file, cwd=directory, start_new_session=True
@@ -181,7 +183,7 @@ def server(model, directory, env=None, **options):
         with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=TIMEOUT, trust_env=False) as client:
             with _showing_on_failure(log):
                 _wait_until_healthy(client, process)
-            yield Server(str(model), client, log)
+            yield Server(str(model), client, log, process.pid)
     finally:
         process.terminate()
         with suppress(subprocess.TimeoutExpired):

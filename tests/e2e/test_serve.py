@@ -2,6 +2,8 @@
 
 import json
 import re
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -15,7 +17,7 @@ CHAT = [{"role": "user", "content": "Name a colour."}]
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    options = dict(max_num_batched_tokens=96, num_gpu_blocks_override=32)
+    options = dict(max_num_batched_tokens=96, num_gpu_blocks_override=32, enable_prompt_tokens_details=True)
     with harness.server(harness.REAL_MODEL, tmp_path_factory.mktemp("serve"), **options) as running:
         yield running
 
@@ -65,6 +67,13 @@ def test_echo_with_logprobs_scores_the_prompt_as_hugging_face_does(server, token
     expected = model(torch.tensor([prompt])).logits[0, :-1].log_softmax(1)[range(len(prompt) - 1), prompt[1:]]
     answer = server.complete(prompt=prompt, echo=True, logprobs=1, max_tokens=1)
     assert answer["logprobs"]["token_logprobs"][1:-1] == pytest.approx(expected.tolist(), abs=0.1)
+
+
+def test_the_example_client_pins_its_system_prompt(server):
+    command = [sys.executable, harness.EXAMPLES / "client.py", str(server.client.base_url.join("/v1"))]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert [line.split()[0] for line in printed.splitlines()] == ["0", "128"]
+    assert re.search(r"^vllm:kv_cache_priority_blocks\{.*\} 1\.0", server.metrics(), re.MULTILINE)
 
 
 def test_structured_output(server):

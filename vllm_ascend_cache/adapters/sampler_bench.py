@@ -6,7 +6,7 @@ from importlib import import_module
 import torch
 
 from vllm_ascend_cache import settings
-from vllm_ascend_cache.adapters import host
+from vllm_ascend_cache.adapters import diagnosis, host
 from vllm_ascend_cache.sampling.core import SamplerCore
 from vllm_ascend_cache.sampling.rows import Options, Row
 
@@ -20,10 +20,7 @@ class Samplers:
     def __init__(self) -> None:
         self.line = host.release_line() if host.is_310p() else None
         if self.line:
-            torch_npu = import_module("torch_npu")
-            torch_npu.npu.set_device(0)
-            torch_npu.npu.set_compile_mode(jit_compile=False)  # As the 310P worker does.
-            self.device, self.device_name = torch.device("npu:0"), torch_npu.npu.get_device_name(0)
+            self.device, self.device_name = diagnosis.first_npu()
         elif torch.cuda.is_available():
             self.device, self.device_name = torch.device("cuda:0"), f"GPU, {torch.cuda.get_device_name(0)}"
         else:

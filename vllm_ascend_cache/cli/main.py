@@ -11,7 +11,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-_SUBCOMMANDS = ("bench", "replay", "store")
+_SUBCOMMANDS = ("doctor", "bench", "replay", "store")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

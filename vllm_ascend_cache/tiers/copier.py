@@ -13,7 +13,7 @@ from vllm_ascend_cache.tiers.layout import Layout
 from vllm_ascend_cache.tiers.region import Region
 
 _HOST_TO_DEVICE, _DEVICE_TO_HOST = 1, 2
-_NCHW, _ND, _FRACTAL_NZ, _NCDHW = 0, 2, 29, 30
+_NCHW, _ND, _NCDHW, FRACTAL_NZ = 0, 2, 30, 29
 # About 2 ms on a 310P, against 15 µs for the call itself. A call cannot be interrupted, and may hold the GIL.
 _LARGEST_COPY = 16 << 20
 
@@ -134,7 +134,7 @@ def _check_layout(tensor: torch.Tensor, num_blocks: int) -> None:
     problem = None
     if not tensor.is_contiguous() or len(tensor) % num_blocks:
         problem = f"it is not {num_blocks} contiguous blocks"
-    elif (form := _format(tensor)) == _FRACTAL_NZ:
+    elif (form := _format(tensor)) == FRACTAL_NZ:
         # The format tiles the last two dimensions in 16 by 16, and pads them if it must.
         if tensor.ndim != 4 or tensor.shape[-1] % 16 or tensor.shape[-2] % 16:
             problem = "FRACTAL_NZ needs four dimensions, the last two in multiples of 16"

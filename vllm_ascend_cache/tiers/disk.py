@@ -111,9 +111,12 @@ class DiskStore:
         evicted: list[str] = []
         while True:
             with transaction(self.root) as index:
-                if self._evict(index, size, evicted):
-                    index.add([(name, identity.namespace[:_OWNER_BYTES], size, 0)])
+                if os.path.exists(path):
                     index.touch({name: time.time()})
+                    return evicted
+                index.remove([name])
+                if self._evict(index, size, evicted):
+                    index.add([(name, identity.namespace[:_OWNER_BYTES], size, time.time())])
                     # Under the lock, so that whoever evicts the row finds this file too.
                     Path(path).parent.mkdir(0o700, exist_ok=True)
                     file = open(os.open(f"{path}.part", os.O_WRONLY | os.O_CREAT, 0o600), "wb")  # noqa: SIM115

@@ -11,6 +11,7 @@ import httpx
 import pytest
 import torch
 from prometheus_client.parser import text_string_to_metric_families
+from vllm.renderers import ChatParams, renderer_from_config
 
 from tests.e2e import harness
 from tests.e2e.multimodal.support import TEMPLATE, VIDEO, as_users_send_them, chat, image, prompt, video
@@ -19,17 +20,19 @@ from tests.waiting import wait_until
 
 @pytest.fixture
 def renderer(configure, vision_model, tmp_path):
-    """Each is what one API server has, started as it starts it."""
-    from vllm.renderers import ChatParams, renderer_from_config
+    """Each is what one API server has."""
 
     def start(shared=True, **options):
         env = {"PROCESSOR_DIR": str(tmp_path / "shared") if shared else ""}
         made = renderer_from_config(configure(env, vision_model, **options)[0])
         made.clear_mm_cache()
-        made.warmup(ChatParams(chat_template=TEMPLATE))
         return made
 
     return start
+
+
+def plain(data):
+    return (data.dtype, data.tolist()) if isinstance(data, torch.Tensor) else data
 
 
 def render(renderer, question):
@@ -39,9 +42,7 @@ def render(renderer, question):
     places = [
         (one.offset, one.length, one.get_num_embeds()) for group in made["mm_placeholders"].values() for one in group
     ]
-    fields = [
-        {name: (type(one.field), one.data.dtype, one.data.tolist()) for name, one in item.items()} for item in items
-    ]
+    fields = [{name: (type(one.field), plain(one.data)) for name, one in item.items()} for item in items]
     return made["prompt_token_ids"], places, fields
 
 
@@ -54,14 +55,15 @@ def test_what_one_server_processed_another_gets_unchanged(renderer):
         prompt("Two", image(0), image(1, 64, 96, 3)),
         {"prompt": VIDEO, "multi_modal_data": {"video": [video(0)]}},
     ]
-    plain = renderer(shared=False, mm_processor_cache_gb=0)
-    expected = [render(plain, question) for question in questions]
+    uncached = renderer(shared=False, mm_processor_cache_gb=0)
+    expected = [render(uncached, question) for question in questions]
     first = renderer()
     assert [render(first, question) for question in questions] == expected
     second = renderer()
+    second.warmup(ChatParams(chat_template=TEMPLATE))
     assert [render(second, question) for question in questions] == expected and (hits(first), hits(second)) == (0, 3)
 
-    other_options = renderer(mm_processor_kwargs={"image_mean": [0.1, 0.1, 0.1]})
+    other_options = renderer(mm_processor_kwargs={"size": {"shortest_edge": 1024, "longest_edge": 4096}})
     assert render(other_options, questions[0]) != expected[0] and hits(other_options) == 0
     first.clear_mm_cache()
     assert render(second, questions[0]) == expected[0] and hits(second) == 3
@@ -79,7 +81,7 @@ def test_damage_and_a_lost_directory_are_misses(renderer, tmp_path):
 
 @pytest.mark.parametrize("shared", [False, True])
 def test_a_request_larger_than_the_cache_is_served_and_its_tensors_are_freed(renderer, shared):
-    one = renderer(shared, mm_processor_cache_gb=100_000 / 2**30)
+    one = renderer(shared, mm_processor_cache_gb=60_000 / 2**30)
     small, large = prompt("A", image(0, 64, 64, 3)), prompt("B", image(1), image(0, 64, 64, 3), image(2))
     render(one, small)
     gc.disable()
@@ -96,8 +98,6 @@ def test_a_request_larger_than_the_cache_is_served_and_its_tensors_are_freed(ren
 
 
 def test_a_requests_own_decoding_options_are_part_of_the_key(renderer):
-    from vllm.renderers import ChatParams
-
     one, messages = renderer(), chat("Look", as_users_send_them()["rgba"])
     for colour in ([255, 255, 255], [0, 0, 0], [0, 0, 0]):
         options = {"image": {"rgba_background_color": colour}}

@@ -63,6 +63,19 @@ def wipe(engine, value=math.nan):
     wait_until(lambda: all(engine.probe("spoil_cache", value)))
 
 
+def preempted_in_mid_answer(llm, tokens, options):
+    """After 14 tokens, by a reset that also empties the device's cache."""
+    from vllm import SamplingParams
+
+    engine, output, was_reset = llm.llm_engine, None, False
+    engine.add_request("preempted", {"prompt_token_ids": tokens}, SamplingParams(**options))
+    while engine.has_unfinished_requests():
+        (output,) = engine.step() or [output]
+        if output and len(output.outputs[0].token_ids) >= 14 and not was_reset:
+            was_reset = engine.reset_prefix_cache(reset_running_requests=True)
+    return output
+
+
 def _reset(llm, external):
     return llm.reset_prefix_cache(reset_connector=external)
 

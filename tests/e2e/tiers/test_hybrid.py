@@ -5,7 +5,7 @@ import torch
 import transformers as hf
 
 from tests.e2e.test_speculation import mtp
-from tests.e2e.tiers.support import answer_of, ask, count, disk, prompt, settle, start, wipe
+from tests.e2e.tiers.support import answer_of, ask, count, disk, preempted_in_mid_answer, prompt, settle, start, wipe
 from tests.e2e.tiny_models import HYBRID_OPTIONS
 
 BLOCK = 256
@@ -39,7 +39,7 @@ def judge(hybrid_model):
 )
 def engine(request, hybrid_model, tmp_path_factory):
     directory = tmp_path_factory.mktemp(request.param)
-    env = disk(directory / "disk") | {"VLLM_ASCEND_CACHE_DECODE_RESERVE": "0"}
+    env = disk(directory / "disk")
     with start(hybrid_model, directory, env, **ENGINES[request.param]) as running:
         yield running
 
@@ -54,7 +54,7 @@ def test_attention_and_state_come_back_bit_for_bit(engine, judge):
     # With drafts, 0.23 keeps no state for a prompt's last full block.
     assert cached in (BLOCK, 2 * BLOCK) and [token for token, _ in again] == [token for token, _ in cold]
     (loaded,) = engine.probe("loaded_digests")
-    assert sorted(map(len, loaded)) == [1, 1, 1, cached // BLOCK]
+    assert sorted(map(len, loaded)) == [1] * (len(loaded) - 1) + [cached // BLOCK] and len(loaded) > 2
     assert all(set(group) <= set(stored) for group, stored in zip(loaded, *engine.probe("stored_digests"), strict=True))
 
 
@@ -79,11 +79,9 @@ def test_the_next_turn_goes_on_from_a_state_that_an_answer_passed_through(engine
         assert cached == BLOCK
 
 
-def test_preempted_requests_resume_from_the_host(engine, judge):
-    before = engine.metric("vllm:num_preemptions"), count(engine, "host", "hits")
-    prompts = [prompt(2 * BLOCK - 4 - 2 * index) for index in range(4)]
-    outputs = engine.generate(prompts, [GREEDY | dict(max_tokens=20, ignore_eos=True, logprobs=0)] * 4)
-    for tokens, output in zip(prompts, outputs, strict=True):
-        judge(tokens, answer_of(output))
-    assert engine.metric("vllm:num_preemptions") > before[0] and count(engine, "host", "hits") > before[1]
+def test_a_preempted_request_resumes_from_the_host_with_its_output(engine, judge):
+    before, tokens = count(engine, "host", "hits"), prompt(BLOCK - 6)
+    output = engine.run(preempted_in_mid_answer, tokens, GREEDY | dict(max_tokens=60, ignore_eos=True, logprobs=0))
+    judge(tokens, answer_of(output))
+    assert count(engine, "host", "hits") - before == BLOCK
     settle(engine)

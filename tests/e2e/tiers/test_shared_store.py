@@ -2,12 +2,12 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from vllm.config import KVTransferConfig
 
 from tests import servers
+from tests.e2e.harness import EXAMPLES
 from tests.e2e.tiers.support import BLOCK, EXACT, SEEDED, ask, count, prompt, settle, start
 from tests.waiting import wait_until
 
@@ -58,6 +58,12 @@ def hand_over(prefill, tokens):
     return dict(extra_args={"kv_transfer_params": output.kv_transfer_params})
 
 
+def take_over(decode, tokens, promise):
+    """The answer, and the tokens that the store gave. On 0.35, `num_cached_tokens` is then the prefill instance's."""
+    before = count(decode, "store", "hits")
+    return ask(decode, tokens, **promise)[0], count(decode, "store", "hits") - before
+
+
 def test_one_instance_answers_a_prompt_that_only_the_other_computed(prefill, decode):
     answer, _ = ask(prefill, tokens := prompt(LENGTH))
     settle(prefill)
@@ -66,14 +72,14 @@ def test_one_instance_answers_a_prompt_that_only_the_other_computed(prefill, dec
 
 def test_after_one_token_and_silence_the_decoder_computes_only_the_tail(prefill, decode):
     expected = alone(decode, tokens := prompt(LENGTH))
-    assert ask(decode, tokens, **hand_over(prefill, tokens)) == (expected, 3 * BLOCK)
+    assert take_over(decode, tokens, hand_over(prefill, tokens)) == (expected, 3 * BLOCK)
 
 
 def test_a_prompt_that_the_prefill_instance_had_cached_is_published_again(prefill, decode, store):
     expected, _ = ask(prefill, tokens := prompt(LENGTH))
     settle(prefill)
     store.client.flushall()
-    assert ask(decode, tokens, **hand_over(prefill, tokens)) == (expected, 3 * BLOCK)
+    assert take_over(decode, tokens, hand_over(prefill, tokens)) == (expected, 3 * BLOCK)
 
 
 def test_a_hand_off_that_never_arrives_costs_one_timeout(prefill, decode, store):
@@ -83,14 +89,14 @@ def test_a_hand_off_that_never_arrives_costs_one_timeout(prefill, decode, store)
     settle(prefill)
     store.client.delete(next(iter(set(store.blocks()) - before)))
     timeouts = count(decode, "store", "timeouts")
-    answer, cached = ask(decode, tokens, **promise)
+    answer, cached = take_over(decode, tokens, promise)
     assert answer == expected and cached < 3 * BLOCK and count(decode, "store", "timeouts") == timeouts + 1
 
 
 def test_an_instance_that_does_not_match_is_not_waited_for_and_is_named_once(prefill, decode):
     promise, timeouts = hand_over(prefill, prompt(LENGTH)), count(decode, "store", "timeouts")
     promise["extra_args"]["kv_transfer_params"]["ascend_cache"]["namespace"]["weights"] = "other"
-    assert [ask(decode, prompt(LENGTH), **promise)[1] for _ in range(2)] == [0, 0]
+    assert [take_over(decode, prompt(LENGTH), promise)[1] for _ in range(2)] == [0, 0]
     assert decode.log().count("differs from this one in its weights") == 1
     assert count(decode, "store", "timeouts") == timeouts
 
@@ -124,9 +130,9 @@ def test_a_store_that_fails_is_a_miss_and_hits_resume_by_themselves(prefill, dec
     expected = alone(decode, tokens := prompt(LENGTH))
     promise, timeouts, answers = hand_over(prefill, tokens), count(decode, "store", "timeouts"), []
     settle(prefill)
-    fault(store, lambda: answers.append(ask(decode, tokens, **promise)))
+    fault(store, lambda: answers.append(take_over(decode, tokens, promise)))
     assert answers == [(expected, 0)] and count(decode, "store", "timeouts") <= timeouts + 1
-    wait_until(lambda: ask(decode, tokens := prompt(LENGTH), **hand_over(prefill, tokens))[1] == 3 * BLOCK)
+    wait_until(lambda: take_over(decode, tokens := prompt(LENGTH), hand_over(prefill, tokens))[1] == 3 * BLOCK)
 
 
 def test_the_password_is_in_no_log(prefill, decode):
@@ -135,7 +141,7 @@ def test_the_password_is_in_no_log(prefill, decode):
 
 @pytest.mark.full
 def test_the_example_routes_a_request_through_both_roles(tmp_path):
-    example = Path(__file__).parents[3] / "examples" / "prefill_decode" / "run.py"
+    example = EXAMPLES / "prefill_decode" / "run.py"
     done = subprocess.run([sys.executable, example], capture_output=True, text=True, cwd=tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "The decode instance restored 512 of" in done.stdout

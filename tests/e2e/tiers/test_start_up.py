@@ -20,7 +20,7 @@ def test_the_flag_alone_is_enough_for_a_hybrid_model(configure, hybrid_model):
     config, (line,) = configure(model=hybrid_model, kv_offloading_size=1, **HYBRID_OPTIONS)
     config.__post_init__()  # As the engine does.
     assert config.kv_transfer_config.kv_connector == "AscendCacheConnector" and "KV tiers (host)" in line
-    assert config.cache_config.enable_prefix_caching
+    assert config.cache_config.enable_prefix_caching and not config.model_config.multimodal_config.enable_mm_embeds
 
 
 REFUSALS = {

@@ -7,8 +7,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from vllm.multimodal.cache import BaseMultiModalProcessorCache, MultiModalCache
+from vllm.multimodal.cache import BaseMultiModalProcessorCache
 from vllm.utils.cache import CacheInfo
+from vllm.utils.jsontree import json_iter_leaves
 
 from vllm_ascend_cache import settings
 from vllm_ascend_cache.adapters.multimodal import Plan, codec, meter_for
@@ -127,7 +128,7 @@ class ProcessorCache(BaseMultiModalProcessorCache):
 
 
 def _size(output: Output) -> int:
-    return MultiModalCache.get_item_size(output[0])
+    return sum(getattr(leaf, "nbytes", 8) for element in output[0].values() for leaf in json_iter_leaves(element.data))
 
 
 def _compact(output: Output) -> Output:

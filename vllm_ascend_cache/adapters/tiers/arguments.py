@@ -1,9 +1,10 @@
 """From the user's flags and settings to our connector's configuration, or to a refusal that names the cause."""
 
+import functools
 import logging
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +29,25 @@ def is_ours(config: "VllmConfig") -> bool:
     return config.kv_transfer_config is not None and config.kv_transfer_config.kv_connector == CONNECTOR
 
 
+def keep_embedding_inputs_off() -> None:
+    """0.35 switches on --enable-mm-embeds for any connector that loads. That trusts clients, and ours has no need."""
+    from vllm.config import VllmConfig
+
+    if resolve := getattr(VllmConfig, "_resolve_mm_embedding_inputs", None):
+
+        @functools.wraps(resolve)
+        def resolve_mm_embedding_inputs(config: "VllmConfig") -> None:
+            with hiding_ours(config):
+                resolve(config)
+
+        VllmConfig._resolve_mm_embedding_inputs = resolve_mm_embedding_inputs
+
+
+def hiding_ours(config: "VllmConfig") -> AbstractContextManager[None]:
+    """Within this, `config` shows any connector but ours."""
+    return overridden(config, "kv_transfer_config", None if is_ours(config) else config.kv_transfer_config)
+
+
 @contextmanager
 def translated(arguments: "EngineArgs", line: str) -> Iterator[None]:
     """For as long as vLLM reads `arguments`. Left in place, its flag would select the connector for CUDA."""
@@ -50,6 +70,9 @@ def configure(config: "VllmConfig", has_worker: bool, has_scheduler: bool) -> tu
     own = {"your own --worker-cls": not has_worker, "your own --scheduler-cls": not has_scheduler}
     if unproven := [name for name, is_on in (own | _unproven(config, bool(lower))).items() if is_on]:
         raise SettingError(f"KV tiers cannot be used with {', or with '.join(unproven)}.")
+    if config.model_config.is_hybrid and getattr(config.cache_config, "prefix_cache_retention_interval", None) == 0:
+        # By default 0.35 offers only the state at a prompt's end, and none from which an answer could be resumed.
+        config.cache_config.prefix_cache_retention_interval = None
     if is_rc_device():
         logger.warning("This device shares the host's RAM, so only a disk or a store adds to the KV cache's capacity.")
     if lower:

@@ -76,7 +76,7 @@ def stamps_before_loading(config: "VllmConfig") -> str:
 
 def describe(config: "VllmConfig", tensors: list[list[str]], num_ranks: int) -> dict[str, str]:
     """A digest for each part, so that two instances can tell what they differ in. Call once the model has loaded."""
-    model, cache, speculation = config.model_config, config.cache_config, config.speculative_config
+    model, cache = config.model_config, config.cache_config
     settings_ = _without_provenance(model.hf_config.to_dict())
     parts = {
         "weights": [_weights(config, one).hex() for one in _models(config)],
@@ -85,7 +85,6 @@ def describe(config: "VllmConfig", tensors: list[list[str]], num_ranks: int) -> 
             _options(model, _MODEL_OPTIONS),
             _options(cache, _CACHE_OPTIONS),
             _options(model.multimodal_config, _MEDIA_OPTIONS),
-            speculation and speculation.use_eagle() and speculation.method,
             # These kinds of rotary embedding depend on the longest sequence.
             model.max_model_len if any(f'"{kind}"' in _text(settings_) for kind in ("longrope", "su")) else None,
         ],
@@ -126,7 +125,7 @@ def namespace_of(parts: dict[str, str]) -> bytes:
 
 def _models(config: "VllmConfig") -> Iterator["ModelConfig"]:
     yield config.model_config
-    if (speculation := config.speculative_config) and speculation.use_eagle():
+    if (speculation := config.speculative_config) and speculation.method == "mtp":
         yield speculation.draft_model_config
 
 

@@ -14,7 +14,7 @@ from vllm_ascend.ascend_config import get_ascend_config
 from vllm_ascend_cache.adapters.multimodal.encoder import EncodingRunner
 from vllm_ascend_cache.adapters.overrides import overridden
 from vllm_ascend_cache.adapters.sampling import Sampling, core_for, seed_new_requests, seeds_for
-from vllm_ascend_cache.adapters.tiers.arguments import is_ours
+from vllm_ascend_cache.adapters.tiers.arguments import hiding_ours
 from vllm_ascend_cache.adapters.tiers.mixins import TieredRunner
 from vllm_ascend_cache.adapters.v0_23.mtp import MendedRunner
 from vllm_ascend_cache.adapters.v0_23.sampler import Sampler
@@ -43,8 +43,7 @@ class ModelRunner(EncodingRunner, TieredRunner, WatchedRunner, MendedRunner):
 
     def initialize_kv_cache_tensors(self, kv_cache_config: Any) -> Any:
         # Stock refuses every connector here.
-        hidden = None if is_ours(self.vllm_config) else self.vllm_config.kv_transfer_config
-        with overridden(self.vllm_config, "kv_transfer_config", hidden):
+        with hiding_ours(self.vllm_config):
             return super().initialize_kv_cache_tensors(kv_cache_config)
 
     def execute_model(self, *args: Any, **kwargs: Any) -> Any:

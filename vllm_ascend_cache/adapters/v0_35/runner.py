@@ -9,9 +9,8 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm_ascend._310p.worker.v2.model_runner import NPUModelRunner310V2
 
 from vllm_ascend_cache.adapters.multimodal.encoder import EncodingRunner
-from vllm_ascend_cache.adapters.overrides import overridden
 from vllm_ascend_cache.adapters.sampling import core_for, seed_new_requests, seeds_for
-from vllm_ascend_cache.adapters.tiers.arguments import is_ours
+from vllm_ascend_cache.adapters.tiers.arguments import hiding_ours
 from vllm_ascend_cache.adapters.tiers.mixins import TieredRunner
 from vllm_ascend_cache.adapters.v0_35.prompt_logprobs import PromptLogprobs
 from vllm_ascend_cache.adapters.v0_35.sampler import DraftVerifier, Sampler
@@ -27,8 +26,7 @@ class ModelRunner(EncodingRunner, TieredRunner, WatchedRunner, NPUModelRunner310
     @staticmethod
     def _validate_config(vllm_config: VllmConfig) -> None:
         # Stock refuses every connector here.
-        hidden = None if is_ours(vllm_config) else vllm_config.kv_transfer_config
-        with overridden(vllm_config, "kv_transfer_config", hidden):
+        with hiding_ours(vllm_config):
             NPUModelRunner310V2._validate_config(vllm_config)
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:

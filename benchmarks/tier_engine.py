@@ -1,0 +1,78 @@
+"""What the tiers give and cost in a real engine, on the real small model.
+
+    simulator/run [--line 0.35] python -m benchmarks.tier_engine
+
+On the simulator the model computes on the CPU, so these ratios are a proxy for a card's.
+"""
+
+import os
+import random
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+from tests.e2e import harness
+from tests.e2e.tiers.support import count, disk, reset, settle, start
+
+OPTIONS = dict(max_model_len=4200, max_num_batched_tokens=2048, max_num_seqs=4, num_gpu_blocks_override=48)
+TOKENS, ROUNDS = 4096, 7
+rng = random.Random(0)
+
+
+def timed(llm, prompts, max_tokens):
+    from vllm import SamplingParams
+
+    params, started = SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True), time.perf_counter()
+    outputs = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params, use_tqdm=False)
+    return time.perf_counter() - started, sum(output.num_cached_tokens for output in outputs)
+
+
+def fresh(length):
+    return rng.choices(range(100, 40000), k=length)
+
+
+def drop_page_cache(directory):
+    for path in directory.glob("*/blocks/*/*"):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def overhead(off, on):
+    """They take turns on the same new prompts. The time includes finishing the writes."""
+    ratios = []
+    for _ in range(ROUNDS + 1):
+        prompts = [fresh(250) for _ in range(2)]
+        plain, (tiered, cached) = off.run(timed, prompts, 12)[0], on.run(timed, prompts, 12)
+        started = time.perf_counter()
+        settle(on)
+        ratios.append((tiered + time.perf_counter() - started) / plain)
+        assert not cached
+    ratios = sorted(ratios[1:])
+    print(f"Tiers on with no hits, against off: {statistics.median(ratios):.3f}x ({ratios[0]:.3f} to {ratios[-1]:.3f})")
+
+
+def main():
+    with tempfile.TemporaryDirectory() as name:
+        root, prompt = Path(name), fresh(TOKENS)
+        env, tiered = disk(root / "disk"), OPTIONS | dict(kv_offloading_size=1)
+        with start(harness.REAL_MODEL, root / "on", env, **tiered) as on:
+            with start(harness.REAL_MODEL, root / "off", {}, **OPTIONS) as off:
+                overhead(off, on)
+            computed, _ = on.run(timed, [prompt], 1)
+            reset(on)
+            from_host, cached = on.run(timed, [prompt], 1)
+            assert cached == count(on, "host", "hits") == TOKENS
+        with start(harness.REAL_MODEL, root / "restarted", env, **tiered) as restarted:
+            restarted.run(timed, [fresh(8)], 2)
+            drop_page_cache(root / "disk")
+            from_disk, cached = restarted.run(timed, [prompt], 1)
+            assert cached == count(restarted, "disk", "hits") == TOKENS
+    print(f"First token of {TOKENS:,}: computed {computed:.2f} s")
+    for tier, seconds in [("RAM", from_host), ("disk", from_disk)]:
+        print(f"  from {tier}: {seconds:.2f} s, {computed / seconds:.0f}x")
+
+
+if __name__ == "__main__":
+    main()

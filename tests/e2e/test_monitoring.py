@@ -1,0 +1,88 @@
+"""A real Prometheus scrapes a vision server with everything on, and answers every query of the examples."""
+
+import json
+import subprocess
+
+import httpx
+import pytest
+import yaml
+
+from tests import servers
+from tests.e2e import harness
+from tests.e2e.multimodal.support import TEMPLATE, as_url, chat, image
+from tests.e2e.tiers.support import disk
+from tests.waiting import wait_until
+
+MONITORING = harness.EXAMPLES / "monitoring"
+PANELS = json.loads((MONITORING / "dashboard.json").read_text())["panels"]
+RULES = yaml.safe_load((MONITORING / "alerts.yml").read_text())["groups"][0]["rules"]
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    with servers.Valkey(tmp_path_factory.mktemp("valkey")) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def server(vision_model, store, tmp_path_factory):
+    directory = tmp_path_factory.mktemp("monitored")
+    env = disk(directory / "disk") | {"VLLM_ASCEND_CACHE_STORE_URL": store.url}
+    options = dict(chat_template=TEMPLATE, max_model_len=256, max_num_batched_tokens=256, kv_offloading_size=0.05)
+    with harness.server(vision_model, directory, env, [harness.EXAMPLES / "serve.sh", "vision"], **options) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def prometheus(server, tmp_path_factory):
+    """Returns a function that gives the `data` of a call to its API."""
+    directory, address = tmp_path_factory.mktemp("prometheus"), f"127.0.0.1:{servers.free_port()}"
+    config = (MONITORING / "prometheus.yml").read_text().replace("15s", "200ms")
+    config = config.replace("alerts.yml", str(MONITORING / "alerts.yml")).replace(
+        ":8000", f":{server.client.base_url.port}"
+    )
+    (directory / "prometheus.yml").write_text(config)
+
+    def call(path, **params):
+        try:
+            reply = httpx.get(f"http://{address}/api/v1/{path}", params=params, trust_env=False)
+        except httpx.ConnectError:
+            return {"result": []}
+        return {"result": []} if reply.status_code == 503 else reply.raise_for_status().json()["data"]
+
+    with subprocess.Popen(
+        ["prometheus", f"--web.listen-address={address}", "--log.level=error"], cwd=directory
+    ) as process:
+        try:
+            wait_until(lambda: call("query", query="rate(vllm:num_request_slots[1m])")["result"])
+            yield call
+        finally:
+            process.kill()
+
+
+def ask(server, text):
+    server.post("/v1/chat/completions", messages=chat(text * 130, as_url(image(0))), max_tokens=2).raise_for_status()
+
+
+def test_every_panel_has_data(server, prometheus):
+    for text in (" one", " two"):
+        ask(server, text)
+    wait_until(lambda: prometheus("query", query='vllm:kv_tier_written_bytes_total{tier="store"} > 0')["result"])
+    for query in (target["expr"] for panel in PANELS for target in panel["targets"]):
+        assert prometheus("query", query=query.replace("$model", ".*").replace("$__rate_interval", "1m"))["result"], (
+            query
+        )
+
+
+def test_every_alert_watches_series_that_exist_and_only_a_fault_raises_one(server, store, prometheus):
+    for rule in RULES:
+        assert prometheus("query", query=rule["expr"].rsplit(maxsplit=2)[0])["result"], rule["alert"]
+    wait_until(lambda: [rule["health"] for rule in prometheus("rules")["groups"][0]["rules"]] == ["ok"] * len(RULES))
+    assert not prometheus("alerts")["alerts"]
+    store.kill()
+    ask(server, " three")
+    wait_until(
+        lambda: (
+            {"KVTierDown", "KVTierFailing"} <= {one["labels"]["alertname"] for one in prometheus("alerts")["alerts"]}
+        )
+    )

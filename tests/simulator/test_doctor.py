@@ -1,0 +1,24 @@
+"""The doctor's comparison of operators sees a device that computes wrongly."""
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch_npu import simulation
+
+from vllm_ascend_cache.cli import doctor_device
+
+
+class WrongCumsum(TorchDispatchMode):
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **kwargs or {})
+        return result * 1.01 if operator is torch.ops.aten.cumsum.default and not result.is_cpu else result
+
+
+def test_a_wrong_operator_is_named():
+    with WrongCumsum(), doctor_device._BesideTheCpu() as compared:
+        doctor_device._sample(torch.device("npu:0"))
+    assert [name for name, agrees in compared.agrees.items() if not agrees] == ["cumsum"]
+
+
+def test_saturating_arithmetic_is_no_fault():
+    with simulation.saturating():
+        assert "agree" in doctor_device._operators() and "on the CPU" in doctor_device._sampler()

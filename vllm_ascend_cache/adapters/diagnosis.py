@@ -1,0 +1,38 @@
+"""What `doctor` and `bench` need to know of vLLM, with no engine."""
+
+from collections.abc import Callable
+from importlib import import_module
+
+import torch
+
+
+def loading_problem() -> str | None:
+    """Load the plugins as vLLM does, and say why ours would not run."""
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.platforms import current_platform
+    from vllm.plugins import load_general_plugins
+
+    load_general_plugins()
+    if current_platform.device_name != "npu":
+        return f"vLLM chose the platform {current_platform.device_name or 'none'!r}, not vllm-ascend's"
+    return None if hasattr(EngineArgs.create_engine_config, "is_ascend_cache") else "vLLM did not call our entry point"
+
+
+def first_npu() -> tuple[torch.device, str]:
+    """Set up as the 310P worker does it. Returns the device and its name."""
+    npu = import_module("torch_npu").npu
+    npu.set_device(0)
+    npu.set_compile_mode(jit_compile=False)
+    return torch.device("npu:0"), npu.get_device_name(0)
+
+
+def stock_file_tier() -> tuple[Callable[..., object], Callable[..., object]]:
+    """How vLLM's `fs` tier writes and reads one block. Each takes a path, a buffer, an offset and a size."""
+    from vllm.v1.kv_offload.tiering.fs import io
+
+    if hasattr(io, "load_block"):
+        return io.store_block, io.load_block
+    return (
+        lambda path, buffer, offset, size: io.batch_store_block([path], buffer, [offset], size),
+        lambda path, buffer, offset, size: io.batch_load_block([path], buffer, [offset], size),
+    )
