@@ -31,8 +31,6 @@ def configure(lookup_model, monkeypatch, caplog):
     """Returns the configuration, and what the plugin logged."""
     from vllm import EngineArgs
 
-    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
-
     def run(env=(), model=None, **options):
         for name, value in dict(env).items():
             monkeypatch.setenv(settings.PREFIX + name, value)
@@ -41,6 +39,7 @@ def configure(lookup_model, monkeypatch, caplog):
         arguments = EngineArgs(
             str(model or lookup_model), **BASE_OPTIONS | dict(skip_tokenizer_init=not model) | options
         )
+        monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
         with caplog.at_level("INFO", "vllm.ascend_cache"):
             config = arguments.create_engine_config()
         return config, [record.getMessage() for record in caplog.records if record.name == "vllm.ascend_cache"]

@@ -15,6 +15,7 @@ from tests.waiting import wait_until
 BLOCK = 128
 # With it, a dense model's logits have the same bits however its KV came about.
 EXACT = {"NPU_STANDIN_EXACT": "1"}
+IS_SIMULATED = "NPU_STANDIN_CACHE" in os.environ
 SEEDED = dict(seed=7, temperature=0.9, max_tokens=4, logprobs=0, ignore_eos=True)
 
 _prompts = itertools.count()
@@ -38,9 +39,18 @@ def start(model, directory, env, **options):
     return harness.engine(model, directory, env, worker_extension_cls=f"{__name__}.TierProbe", **options)
 
 
+class _Roughly(float):
+    def __eq__(self, other):
+        return abs(self - other) < 0.02
+
+    def __hash__(self):
+        return 0
+
+
 def answer_of(output):
-    (answer,) = output.outputs
-    return [(token, report[token].logprob) for token, report in zip(answer.token_ids, answer.logprobs, strict=True)]
+    """A card has no exact mode, so there logprobs are equal if they differ by no more than rounding."""
+    (answer,), kind = output.outputs, float if IS_SIMULATED else _Roughly
+    return [(token, kind(one[token].logprob)) for token, one in zip(answer.token_ids, answer.logprobs, strict=True)]
 
 
 def ask(engine, tokens, adapter=None, **options):
@@ -141,12 +151,16 @@ class TierProbe(Probe):
         return digests
 
     def count_conversions(self):
-        from torch_npu import simulation
+        """Only the simulator can."""
+        if IS_SIMULATED:
+            from torch_npu import simulation
 
-        self._counting = simulation.counting()
-        self._counts = self._counting.__enter__()
+            self._counting = simulation.counting()
+            self._counts = self._counting.__enter__()
 
     def num_conversions(self):
+        if not IS_SIMULATED:
+            return None
         self._counting.__exit__(None, None, None)
         return self._counts.nz_conversions
 

@@ -10,6 +10,7 @@ from tests.e2e import harness, tiny_models
 from tests.e2e.tiers.support import (
     BLOCK,
     EXACT,
+    IS_SIMULATED,
     SEEDED,
     answer_of,
     ask,
@@ -24,6 +25,7 @@ from tests.e2e.tiers.support import (
 )
 
 OPTIONS = dict(skip_tokenizer_init=True, max_num_batched_tokens=200, max_model_len=768, num_gpu_blocks_override=9)
+NO_CONVERSIONS = [0 if IS_SIMULATED else None]
 NO_RESERVE = {"VLLM_ASCEND_CACHE_DECODE_RESERVE": "0"}
 
 
@@ -70,13 +72,13 @@ def test_the_host_restores_the_same_bytes_and_so_the_same_answer(first):
     first.probe("count_conversions")
     cold, cached = ask(first, tokens)
     settle(first)
-    assert cached == 0 and first.probe("num_conversions") == [0]
+    assert cached == 0 and first.probe("num_conversions") == NO_CONVERSIONS
     computed = first.probe("block_digests")
 
     wipe(first)
     first.probe("count_conversions")
     assert ask(first, tokens) == (cold, 4 * BLOCK)
-    assert first.probe("num_conversions") == [0]
+    assert first.probe("num_conversions") == NO_CONVERSIONS
     assert first.probe("block_digests") == computed and len(computed[0][0]) == 4
     assert count(first, "host", "hits") - before == 4 * BLOCK
 

@@ -15,6 +15,12 @@ else:
 class TieredScheduler(_Base):
     """Only for a scheduler that has our connector."""
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # 0.35 holds freed blocks back in case a load overtakes a step in flight, and cannot then force a reset.
+        # Our loads wait for the device.
+        self.defer_block_free = False
+
     def has_requests(self) -> bool:
         # Or 0.23 would go idle with its last stores unfinished.
         return super().has_requests() or self.connector.has_pending_push_work()
