@@ -54,7 +54,12 @@ def copies(num_blocks: int, repeats: int) -> Iterator[Row]:
     staging = tensors.groups[0][0][0].cpu()
 
     def ours(start: Callable[[int, Sequence[Pair]], None], pairs: Sequence[Pair]) -> Action:
-        return lambda: (start(0, pairs), transfers.wait({0}), transfers.take_finished())
+        def move() -> None:
+            start(0, pairs)
+            transfers.wait({0})
+            transfers.take_finished()
+
+        return move
 
     def slices() -> None:
         for tensor in tensors.groups[0]:
@@ -101,7 +106,7 @@ def _disk(directory: Path, num_blocks: int, repeats: int) -> Row:
                 os.fsync(file.fileno())
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
-    with _Restorer(store, num_blocks) as restore, ThreadPoolExecutor(_STOCK_READERS) as pool:
+    with _Restorer(backings.DISK, store, num_blocks) as restore, ThreadPoolExecutor(_STOCK_READERS) as pool:
         actions: list[Action] = [restore]
         with suppress(ImportError, OSError):  # No vLLM, or a file system without direct I/O.
             write, read = diagnosis.stock_file_tier()
@@ -123,7 +128,7 @@ def _store(options: Settings, num_blocks: int, repeats: int) -> Row:
     from vllm_ascend_cache.tiers.valkey_store import PREFIX
 
     keys, value = [f"{PREFIX}bench:{secrets.token_hex(8)}" for _ in range(num_blocks)], secrets.token_bytes(BLOCK_BYTES)
-    with store.nodes.translating_errors(), _Restorer(store, num_blocks) as restore:
+    with store.nodes.translating_errors(), _Restorer(backings.STORE, store, num_blocks) as restore:
         for key in keys:
             store.nodes.client_for(key).set(key, value, ex=_SECONDS_IN_STORE)
 
@@ -141,13 +146,13 @@ def _store(options: Settings, num_blocks: int, repeats: int) -> Row:
 class _Restorer:
     """Writes a prefix to a store. Each call then brings it into the host tier, by the engine's own way."""
 
-    def __init__(self, store: Store, num_blocks: int) -> None:
+    def __init__(self, tier: str, store: Store, num_blocks: int) -> None:
         region, namespace = _filled_region(num_blocks), secrets.token_bytes(32)
         self._hashes = [secrets.token_bytes(32) for _ in range(num_blocks)]
         store.maintain()
         for slot, block_hash in enumerate(self._hashes):
             store.write(Identity(namespace, store.epoch(namespace), key_of(block_hash, 0)), region.views(slot, 0))
-        lower, policy = [backings.Backing(backings.STORE, store)], RetentionPolicy[bytes]("lru", num_blocks)
+        lower, policy = [backings.Backing(tier, store)], RetentionPolicy[bytes]("lru", num_blocks)
         self._tiers = Hierarchy([region], lower, namespace, policy, 60, lambda series: Publisher(series, None, "", 0))
 
     def __enter__(self) -> Action:

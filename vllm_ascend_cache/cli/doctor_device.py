@@ -61,6 +61,7 @@ class _BesideTheCpu(TorchDispatchMode):
             return operator(*args, **kwargs)
         cpu_args, cpu_kwargs = tree_map_only(torch.Tensor, lambda one: one.to("cpu", copy=True), (args, kwargs))
         results = operator(*args, **kwargs)
+        torch.get_device_module("npu").synchronize()  # For a non-blocking copy.
         actual = [one.cpu() for one in tree_leaves(results)]
         expected = tree_leaves(operator(*cpu_args, **(cpu_kwargs | ({"device": "cpu"} if "device" in kwargs else {}))))
         if name == "sort":  # Equal values may come in any order.

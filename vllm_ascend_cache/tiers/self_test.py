@@ -66,8 +66,9 @@ def _agrees_with_pytorch(tensors: KVTensors, group: int, first: int, written: np
     for tensor in tensors.groups[group]:
         size, value = tensors.block_bytes(tensor), f"u{tensor.element_size()}"
         seen = tensor[first * len(tensor) // tensors.num_blocks :].cpu().view(_NUM_BLOCKS, -1).view(torch.uint8).numpy()
-        both = (np.sort(part.copy().view(value), kind="stable") for part in (seen, written[:, offset : offset + size]))
-        if not np.array_equal(*both):
+        parts = seen, written[:, offset : offset + size]
+        actual, expected = (np.sort(part.copy().view(value), kind="stable") for part in parts)
+        if not np.array_equal(actual, expected):
             return False
         offset += size
     return True

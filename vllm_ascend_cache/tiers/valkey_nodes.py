@@ -28,7 +28,7 @@ class Nodes:
 
     def __init__(self, url: str, timeout: float) -> None:
         """Raises ValueError, with no part of `url`."""
-        self._options = _parse(url) | dict(
+        self._options: dict[str, Any] = _parse(url) | dict(
             socket_timeout=timeout, socket_connect_timeout=timeout, socket_keepalive=True
         )
         self._seed: _Address = (self._options.pop("host"), self._options.pop("port", 6379))

@@ -7,6 +7,7 @@ a few at a time, so that no command nears the server's limits on a value or on a
 import secrets
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -126,7 +127,7 @@ class ValkeyStore:
             for _, key in self._scan(_BLOCKS):
                 name = key.removeprefix(_BLOCKS).strip("{}")
                 try:
-                    if self._read(name, lambda header, parts, name=name: entry.verify(name, header, parts)):
+                    if self._read(name, partial(entry.verify, name)):
                         yield name, None
                 except Damaged as problem:
                     yield name, str(problem)
@@ -225,5 +226,5 @@ def _scatter(parts: Iterable[bytes], payload: Sequence[memoryview]) -> Iterator[
             room[:size] = rest[:size]
             room, rest = room[size:], rest[size:]
         yield part
-    if room or next(views, None):
+    if room or any(views):
         raise Damaged("it is shorter than a block")

@@ -51,10 +51,10 @@ def encode(output: Output) -> list[memoryview]:
     """Each buffer comes after its length, and both are padded. Raises if the output holds a function that matters."""
     # With a threshold of 0, every tensor is a buffer of its own and none is an extension.
     buffers = _Encoder(size_threshold=0).encode(_Item(output[0], list(map(_flatten, output[1]))))
-    parts = []
+    parts: list[bytes | memoryview] = []
     for buffer in (memoryview(one).cast("B") for one in buffers):
         parts += [_LENGTH.pack(len(buffer)).ljust(_ALIGNMENT, b"\0"), buffer, bytes(-len(buffer) % _ALIGNMENT)]
-    return list(map(memoryview, parts))
+    return [memoryview(part) for part in parts]
 
 
 def decode(payload: memoryview) -> Output:

@@ -72,7 +72,7 @@ class Connector(OffloadingConnector):
         self.use_transfers(self.worker_side)
 
     def get_handshake_metadata(self) -> Rank | None:
-        return self.worker_side and self.worker_side.rank
+        return self.worker_side.rank if self.worker_side else None
 
     def start_load_kv(self, *args: Any, **kwargs: Any) -> None:
         super().start_load_kv(*args, **kwargs)

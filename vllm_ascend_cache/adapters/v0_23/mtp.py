@@ -20,7 +20,7 @@ class MendedRunner(NPUModelRunner310):
         if hasattr(drafter, "kernel_block_size"):
             # Stock assumes 128 tokens. Heads of 256 have 64, so every draft but the first went to the wrong KV slot.
             drafter.kernel_block_size = self.input_batch.block_table[drafter.kv_cache_gid].block_size
-            drafter.__class__ = _without_rejected_drafts(type(drafter))
+            drafter.__class__ = _without_rejected_drafts(drafter.__class__)
 
     def _prepare_inputs(self, *args: Any, **kwargs: Any) -> Any:
         if self.use_async_scheduling and self.num_accepted_tokens_event is not None:
