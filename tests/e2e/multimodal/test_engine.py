@@ -128,13 +128,13 @@ def test_an_image_in_a_rejected_request_is_served_the_next_time(engine):
     engine.run(_reset)
     counts = Counts(engine)
     with pytest.raises(Exception, match="maximum"):
-        ask(engine, prompt("Long " * 495, image(9)))
+        ask(engine, prompt(" one" * 496, image(9)))
     assert ask(engine, prompt("Short", image(9)))[0] == expected and counts.take() == (1, 1, 0)
 
 
 def test_the_kv_tiers_tell_images_apart_and_restore_them_on_both_ranks(engine):
     named = [dict(multi_modal_uuids={"image": [f"{head}-same-ending"]}) for head in "ab"]
-    questions = [prompt("Word " * 118, image(20 + index), **ids) for index, ids in enumerate(named)]
+    questions = [prompt(" one" * 119, image(20 + index), **ids) for index, ids in enumerate(named)]
     before, answers = count(engine, "host", "hits"), []
     for question in questions * 2:
         wipe(engine)

@@ -130,7 +130,7 @@ def test_two_api_servers_process_each_image_once_between_them(vision_model, tmp_
             return sum(one.value for one in samples if one.name == name and labels.items() <= one.labels.items())
 
         wait_until(lambda: server.log().count("Application startup complete") == 2, seconds=300)
-        assert post("Long " * 245, urls[0]).status_code == 400
+        assert post(" one" * 246, urls[0]).status_code == 400
         first = [post("Look", url).json()["choices"][0]["message"] for url in urls]
         with ThreadPoolExecutor(6) as pool:
             again = list(pool.map(lambda url: post("Look", url).json()["choices"][0]["message"], urls * 8))

@@ -43,6 +43,9 @@ class _Roughly(float):
     def __eq__(self, other):
         return abs(self - other) < 0.02
 
+    def __ne__(self, other):
+        return not self == other
+
     def __hash__(self):
         return 0
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.e2e.test_speculation import NGRAM
 from tests.e2e.tiers.support import EXACT, ask, count, disk, prompt, start, wipe
 from tests.e2e.tiny_models import HYBRID_OPTIONS
 
@@ -30,3 +31,22 @@ def test_a_prompt_is_computed_once(request, name, ranks, tmp_path):
         for loaded_here, stored_here in zip(engine.probe("loaded_digests"), stored, strict=True):
             assert all(group and set(group) <= set(old) for group, old in zip(loaded_here, stored_here, strict=True))
         assert ask(engine, last, max_tokens=1) == (second, 512) and count(engine, "disk", "hits") == 1024
+
+
+@pytest.mark.line("0.23")
+def test_n_gram_drafts_leave_right_blocks(dense_model, tmp_path):
+    """The second block ends within the answer, where drafts were rejected."""
+    tokens, options = prompt(5) * 48, MODELS["dense"] | dict(kv_offloading_size=0.05, speculative_config=NGRAM)
+    with start(dense_model, tmp_path, EXACT, **options) as engine:
+        (output,) = engine.tokens(
+            [tokens], [dict(seed=0, max_tokens=40, ignore_eos=True, allowed_token_ids=tokens[:5])]
+        )
+        assert (
+            0
+            < engine.metric("vllm:spec_decode_num_accepted_tokens")
+            < engine.metric("vllm:spec_decode_num_draft_tokens")
+        )
+        wipe(engine)
+        restored, cached = ask(engine, tokens + output)
+        assert cached == count(engine, "host", "hits") == 256
+        assert ask(engine, {"prompt_token_ids": tokens + output, "cache_salt": "computed"}) == (restored, 0)

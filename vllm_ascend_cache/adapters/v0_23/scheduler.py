@@ -17,21 +17,47 @@ class SchedulerMends(_Scheduler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._may_end_early: list[Request] = []
+        # Those that a reset preempted in mid-step, and the first step that was scheduled after it.
+        self._interrupted: set[str] = set()
+        self._first_fresh_step: Any = None
 
     def add_request(self, request: Request) -> None:
         super().add_request(request)
         if request.use_structured_output and request.sampling_params.min_tokens:
             self._may_end_early.append(request)
 
-    def update_from_output(self, *args: Any, **kwargs: Any) -> Any:
-        """A grammar that can only end outranks `min_tokens`. Stock would go on, and fail the request."""
+    def reset_prefix_cache(self, *args: Any, **kwargs: Any) -> bool:
+        """Stock discards a step for each token in flight. With drafts that loses real tokens, and spoils the KV."""
+        running = list(self.running)
+        try:
+            return super().reset_prefix_cache(*args, **kwargs)
+        finally:
+            for request in running:
+                if request.async_tokens_to_discard:
+                    request.async_tokens_to_discard, self._first_fresh_step = 0, None
+                    self._interrupted.add(request.request_id)
+
+    def schedule(self, *args: Any, **kwargs: Any) -> Any:
+        step = super().schedule(*args, **kwargs)
+        if self._interrupted and self._first_fresh_step is None:
+            self._first_fresh_step = step
+        return step
+
+    def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
+        step, output = scheduler_output, model_runner_output
+        if step is self._first_fresh_step:
+            self._interrupted, self._first_fresh_step = set(), None
+        for request_id in self._interrupted:
+            if request_id in output.req_id_to_index and output.sampled_token_ids:
+                output.sampled_token_ids[output.req_id_to_index[request_id]] = []
         if not self._may_end_early:
-            return super().update_from_output(*args, **kwargs)
+            return super().update_from_output(step, output)
+        # A grammar that can only end outranks `min_tokens`. Stock would go on, and fail the request.
         self._may_end_early = [one for one in self._may_end_early if self.requests.get(one.request_id) is one]
         with ExitStack() as stack:
             for request in self._may_end_early:
                 stack.enter_context(overridden(request.sampling_params, "min_tokens", 0))
-            return super().update_from_output(*args, **kwargs)
+            return super().update_from_output(step, output)
 
     def _mamba_block_aligned_split(self, request: Request, num_new_tokens: int, *num_hit_tokens: int) -> int:
         """A chunk that starts inside a block stops at its end, or the block is cached with an earlier state."""
