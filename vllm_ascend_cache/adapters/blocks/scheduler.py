@@ -13,7 +13,7 @@ from vllm_ascend_cache.adapters.blocks.gate import AdmissionGate
 from vllm_ascend_cache.adapters.blocks.pool import RetentionQueue, forget_uncomputed_blocks
 from vllm_ascend_cache.blocks.retention import RetentionPolicy, RetentionStats
 from vllm_ascend_cache.blocks.trace_writer import TraceWriter
-from vllm_ascend_cache.metrics import BLOCK_SERIES, BlockStats
+from vllm_ascend_cache.metrics import BLOCK_SERIES, BlockStats, Publisher
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.scheduler import Scheduler as _Scheduler
@@ -29,6 +29,10 @@ _STEPS_PER_RESERVE_GAUGE = 16
 class BlockManagerMixin(_Scheduler):
     """Goes before any subclass of vLLM's `Scheduler`. Every method calls the one that it overrides."""
 
+    _publisher: Publisher | None = None
+    _trace: TraceWriter | None = None
+    retention_queue: RetentionQueue | None = None
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._cache_settings = options = settings.current()
@@ -41,8 +45,6 @@ class BlockManagerMixin(_Scheduler):
         self.admission_gate = AdmissionGate(
             self, 0 if blocks.is_prefill_instance(self.vllm_config) else options.decode_reserve
         )
-        self.retention_queue: RetentionQueue | None = None
-        self._trace: TraceWriter | None = None
         if manager.enable_caching and self._num_usable_blocks:
             policy: RetentionPolicy[bytes] = RetentionPolicy(
                 options.retention_policy, self._num_usable_blocks, priority_share=options.priority_share

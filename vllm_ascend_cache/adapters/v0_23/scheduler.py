@@ -1,5 +1,6 @@
 """What this line's scheduler gets wrong and 0.35's gets right."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
@@ -14,17 +15,15 @@ else:
 
 
 class SchedulerMends(_Scheduler):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._may_end_early: list[Request] = []
-        # Those that a reset preempted in mid-step, and the first step that was scheduled after it.
-        self._interrupted: set[str] = set()
-        self._first_fresh_step: Any = None
+    _may_end_early: Sequence[Request] = ()
+    # Those that a reset preempted in mid-step, and the first step that was scheduled after it.
+    _interrupted: frozenset[str] = frozenset()
+    _first_fresh_step: Any = None
 
     def add_request(self, request: Request) -> None:
         super().add_request(request)
         if request.use_structured_output and request.sampling_params.min_tokens:
-            self._may_end_early.append(request)
+            self._may_end_early = [*self._may_end_early, request]
 
     def reset_prefix_cache(self, *args: Any, **kwargs: Any) -> bool:
         """Stock discards a step for each token in flight. With drafts that loses real tokens, and spoils the KV."""
@@ -35,7 +34,7 @@ class SchedulerMends(_Scheduler):
             for request in running:
                 if request.async_tokens_to_discard:
                     request.async_tokens_to_discard, self._first_fresh_step = 0, None
-                    self._interrupted.add(request.request_id)
+                    self._interrupted |= {request.request_id}
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
         step = super().schedule(*args, **kwargs)
@@ -46,7 +45,7 @@ class SchedulerMends(_Scheduler):
     def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
         step, output = scheduler_output, model_runner_output
         if step is self._first_fresh_step:
-            self._interrupted, self._first_fresh_step = set(), None
+            self._interrupted, self._first_fresh_step = frozenset(), None
         for request_id in self._interrupted:
             if request_id in output.req_id_to_index and output.sampled_token_ids:
                 output.sampled_token_ids[output.req_id_to_index[request_id]] = []
