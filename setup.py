@@ -16,6 +16,7 @@ setup(
     # vLLM and vllm-ascend pin different versions of torch, so pip must never be asked to resolve them.
     extras_require={
         "ascend": ["torch", "torch-npu", "vllm", "vllm-ascend"],
+        "fast": ["xxhash>=2"],
         "plot": ["matplotlib"],
         "valkey": ["valkey[libvalkey]>=6"],
     },

@@ -64,7 +64,7 @@ def test_bench_times_each_part_beside_stock(configured, tmp_path):
     cells, copies, tiers = (
         [one for one in json.loads(done.stdout) if one["subject"] == name] for name in ("sampler", "copies", "tiers")
     )
-    assert len(copies) == 4 and all("310P" in row["device"] and row["baseline_gb_per_s"] > 0 for row in copies)
+    assert len(copies) == 5 and all("310P" in row["device"] and row["baseline_gb_per_s"] > 0 for row in copies)
     assert len(tiers) == 2 and all(row["ours_gb_per_s"] > 0 for row in copies + tiers)
     assert not list((tmp_path / "disk").iterdir())
     assert len({(cell["logits"], cell["filters"]) for cell in cells}) == 6

@@ -1,6 +1,7 @@
 import errno
 import itertools
 import json
+import mmap
 import os
 import random
 import resource
@@ -214,3 +215,21 @@ def test_a_writer_that_is_stopped_with_the_lock_does_not_hold_up_readers(tmp_pat
         holder.stdout.readline()
         assert store.epoch(NAMESPACE) == epoch and store.contains([identity(0)]) == [True] and held(store, [0]) == [0]
         holder.send_signal(signal.SIGKILL)
+
+
+def test_aligned_blocks_are_read_past_the_page_cache_and_still_checked(tmp_path):
+    store, block = opened(tmp_path, 1000), identity(0)
+    store.write(block, [memoryview(data := os.urandom(1 << 20))])
+    room = memoryview(mmap.mmap(-1, len(data)))
+
+    def read():
+        with files(store)[0].open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        return store.read_into(block, [room[:4096], room[4096:]])
+
+    assert read() and room == data
+    with files(store)[0].open("r+b") as file:
+        os.pwrite(file.fileno(), b"damage", len(data))
+    with pytest.raises(Damaged):
+        read()

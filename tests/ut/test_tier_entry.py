@@ -1,4 +1,5 @@
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -26,9 +27,12 @@ def test_a_whole_entry_passes_only_as_itself():
             check(WHOLE, other)
 
 
-def test_no_flipped_bit_passes():
-    for position in range(len(WHOLE)):
-        data = bytearray(WHOLE)
+@pytest.mark.parametrize("kind", [entry.BLAKE3, entry.XXH3])
+def test_no_flipped_bit_passes(kind, monkeypatch):
+    monkeypatch.setattr(entry, "CHECKSUM", kind)
+    check(whole := entry.header_for(BLOCK, payload(BLOCK)) + b"".join(payload(BLOCK)))
+    for position in range(len(whole)):
+        data = bytearray(whole)
         data[position] ^= 1 << position % 8
         with pytest.raises(Damaged):
             check(bytes(data))
@@ -43,9 +47,22 @@ def test_fuzzed_bytes_are_damage_and_nothing_worse(start, length, replacement):
             check(data)
 
 
-def test_a_directory_of_format_version_1_opens_whole(tmp_path):
+@pytest.fixture
+def store(tmp_path):
     shutil.copytree(Path(__file__).with_name("fixtures") / "disk-v1", tmp_path, dirs_exist_ok=True)
-    store = DiskStore(tmp_path, 1 << 20)
+    return DiskStore(tmp_path, 1 << 20)
+
+
+def test_without_xxhash_its_entries_are_missed_and_left_alone(store, monkeypatch):
+    monkeypatch.setitem(sys.modules, "xxhash", None)
+    blake, xxh = (identity(number, store.epoch(NAMESPACE)) for number in range(2))
+    for read in (lambda: store.read(xxh), lambda: list(store.verify())):
+        with pytest.raises(OSError, match="pip install xxhash"):
+            read()
+    assert store.read(blake) and store.contains([xxh]) == [True]
+
+
+def test_a_directory_of_format_version_1_opens_whole(store):
     epoch = store.epoch(NAMESPACE)
     assert store.maintain() == (2, 2 * 8192)
     assert all(reads_back(store, identity(number, epoch), size=64, lane=16) for number in range(2))

@@ -65,9 +65,13 @@ def copies(num_blocks: int, repeats: int) -> Iterator[Row]:
         for tensor in tensors.groups[0]:
             tensor[0].copy_(staging)
 
-    memcpy = "memcpy on the host", lambda: np.copyto(target, source), num_blocks
+    # The C library bypasses the processor's caches for a very large copy, which can make it much faster.
+    at_once = "one memcpy of them all", lambda: np.copyto(target, source), num_blocks
+    blocks = np.split(target, num_blocks), np.split(source, num_blocks)
+    memcpy = "a memcpy of each block", lambda: list(map(np.copyto, *blocks)), num_blocks
     for operation, action, (baseline, other, count) in [
         ("restore from the host, neighbouring blocks", ours(transfers.load, in_order), memcpy),
+        ("restore from the host, neighbouring blocks", ours(transfers.load, in_order), at_once),
         ("restore from the host, scattered blocks", ours(transfers.load, scattered), memcpy),
         ("store to the host, neighbouring blocks", ours(transfers.store, in_order), memcpy),
         ("restore from the host, one block", ours(transfers.load, in_order[:1]), ("PyTorch slice copies", slices, 1)),

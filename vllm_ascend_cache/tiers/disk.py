@@ -15,16 +15,13 @@ import numpy as np
 from vllm_ascend_cache.tiers import entry
 from vllm_ascend_cache.tiers.disk_index import Index, transaction
 from vllm_ascend_cache.tiers.entry import Damaged, Identity
+from vllm_ascend_cache.tiers.file_io import PAGE, READ_BYTES, fill
 from vllm_ascend_cache.tiers.store import Usage
 
 SUBDIRECTORY = f"vllm-ascend-cache-v{entry.VERSION}"
 
 _OUR_FILE = re.compile(r"([0-9a-f]{40})(\.part)?")
 _OWNER_BYTES = 8
-_PAGE = 4096
-# Read this much at a time, so that it is still in the processor's cache when it is checksummed.
-_READ_BYTES = 1 << 20
-_MOST_BUFFERS = 1024  # IOV_MAX
 _BATCH = 256
 
 
@@ -87,7 +84,7 @@ class DiskStore:
         with suppress(FileNotFoundError), self._reading(identity) as (descriptor, header, size):
             if size != (expected := sum(map(len, payload))):
                 raise Damaged(f"it has {len(header) + size} bytes of {entry.HEADER_BYTES + expected}")
-            entry.verify_is(identity, header, _fill(descriptor, payload))
+            entry.verify_is(identity, header, fill(descriptor, payload))
             return True
         return False
 
@@ -97,8 +94,8 @@ class DiskStore:
             if size != entry.parse(header).payload_bytes:
                 raise Damaged("its length is not the one in its header")
             payload = np.empty(size, np.uint8).data
-            pieces = [payload[start : start + _READ_BYTES] for start in range(0, size or 1, _READ_BYTES)]
-            entry.verify_is(identity, header, _fill(descriptor, pieces))
+            pieces = [payload[start : start + READ_BYTES] for start in range(0, size or 1, READ_BYTES)]
+            entry.verify_is(identity, header, fill(descriptor, pieces))
             return payload
         return None
 
@@ -156,9 +153,11 @@ class DiskStore:
         for name in (name for first in range(256) for name in self._files(first, parts=False)):
             try:
                 with open(self._path(name), "rb", buffering=0) as file:
-                    entry.verify(name, file.read(entry.HEADER_BYTES), iter(partial(file.read, _READ_BYTES), b""))
+                    entry.verify(name, file.read(entry.HEADER_BYTES), iter(partial(file.read, READ_BYTES), b""))
             except FileNotFoundError:
                 continue
+            except entry.Uncheckable:
+                raise
             except (Damaged, OSError) as problem:
                 with suppress(OSError), transaction(self.root) as index:
                     self._remove(index, [name])
@@ -256,17 +255,7 @@ class DiskStore:
 
 
 def _on_disk(size: int) -> int:
-    return size + -size % _PAGE
-
-
-def _fill(descriptor: int, payload: Sequence[memoryview]) -> Iterator[memoryview]:
-    """Read on into `payload`, and yield each part once it is full."""
-    per_call = min(max(1, _READ_BYTES // (len(payload[0]) or 1)), _MOST_BUFFERS)
-    for start in range(0, len(payload), per_call):
-        parts = payload[start : start + per_call]
-        if os.readv(descriptor, parts) != sum(map(len, parts)):
-            raise Damaged("it ends early")
-        yield from parts
+    return size + -size % PAGE
 
 
 def _sync(directory: Path) -> None:
