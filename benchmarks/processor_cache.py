@@ -20,7 +20,7 @@ from tests.e2e import tiny_models
 from tests.e2e.multimodal.support import image, prompt
 from vllm_ascend_cache import settings
 
-BUDGET_GIB, ROUNDS = 0.25, 15
+BUDGET_GIB, ROUNDS = 0.25, 31
 # Qwen3-VL's own preprocessor_config.json.
 PREPROCESSING = dict(patch_size=16, size={"shortest_edge": 65536, "longest_edge": 16777216})
 
@@ -44,15 +44,16 @@ def megabytes_held(directory):
 
 
 def measure(title, plain, cached, directory):
-    times = [[milliseconds(one, picture) for one in (plain, cached, cached)] for picture in pictures(0, ROUNDS + 1)]
-    none, miss, hit = map(statistics.median, zip(*times[1:], strict=True))
-    assert cached.mm_processor_cache.make_stats().hits == ROUNDS + 1
-
     per_budget, held = int(BUDGET_GIB * 2**30 / 25e6) + 1, []
     for lap in range(1, 11):
         for picture in pictures(100 * lap, per_budget):
             milliseconds(cached, picture)
         held.append(megabytes_held(directory))
+
+    # With the cache full, so that each miss evicts too.
+    times = [[milliseconds(one, picture) for one in (plain, cached, cached)] for picture in pictures(0, ROUNDS + 1)]
+    none, miss, hit = map(statistics.median, zip(*times[1:], strict=True))
+    assert cached.mm_processor_cache.make_stats().hits == ROUNDS + 1
     cells = f"{none:.0f} ms | {miss:.0f} ms | {miss / none:.2f}x | {hit:.1f} ms | {miss / hit:.1f}x"
     print(f"| {title} | {cells} | {held[1]:.0f} MB | {held[-1]:.0f} MB |", flush=True)
 

@@ -16,7 +16,7 @@ from tests.e2e import harness
 from tests.e2e.tiers.support import count, disk, reset, settle, start
 
 OPTIONS = dict(max_model_len=4200, max_num_batched_tokens=2048, max_num_seqs=4, num_gpu_blocks_override=48)
-TOKENS, ROUNDS = 4096, 7
+TOKENS, ROUNDS = 4096, 30
 rng = random.Random(0)
 
 
@@ -40,17 +40,18 @@ def drop_page_cache(directory):
 
 
 def overhead(off, on):
-    """They take turns on the same new prompts. The time includes finishing the writes."""
+    """They take turns on the same new prompts. Each fills a block, which is stored while the answer is decoded."""
     ratios = []
-    for _ in range(ROUNDS + 1):
-        prompts = [fresh(250) for _ in range(2)]
-        plain, (tiered, cached) = off.run(timed, prompts, 12)[0], on.run(timed, prompts, 12)
-        started = time.perf_counter()
-        settle(on)
-        ratios.append((tiered + time.perf_counter() - started) / plain)
-        assert not cached
-    ratios = sorted(ratios[1:])
-    print(f"Tiers on with no hits, against off: {statistics.median(ratios):.3f}x ({ratios[0]:.3f} to {ratios[-1]:.3f})")
+    for turn in range(ROUNDS + 1):
+        prompts, seconds = [fresh(130)], {}
+        for engine in (on, off) if turn % 2 else (off, on):
+            seconds[engine], cached = engine.run(timed, prompts, 4)
+            settle(on)
+            assert not cached
+        ratios.append(seconds[on] / seconds[off])
+    assert count(on, "disk", "written_bytes")
+    low, median, high = statistics.quantiles(ratios[1:])
+    print(f"Tiers on with no hits, against off: {median:.3f}x (quartiles {low:.3f} and {high:.3f})")
 
 
 def main():

@@ -13,7 +13,7 @@ from vllm_ascend_cache.tiers.entry import Damaged
 PAGE = 4096
 # From the page cache, this much at a time is still in the processor's cache when it is checksummed.
 READ_BYTES = 1 << 20
-_DIRECT_READ_BYTES = 8 << 20
+_DIRECT_READ_BYTES = 32 << 20
 _MOST_BUFFERS = 1024  # IOV_MAX
 
 

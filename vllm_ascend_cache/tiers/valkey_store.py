@@ -7,8 +7,8 @@ a few at a time, so that no command nears the server's limits on a value or on a
 import secrets
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, suppress
 from functools import partial
-from itertools import islice
 from typing import Any
 
 from valkey import Valkey, exceptions
@@ -16,6 +16,7 @@ from valkey import Valkey, exceptions
 from vllm_ascend_cache.tiers import entry
 from vllm_ascend_cache.tiers.entry import Damaged, Identity
 from vllm_ascend_cache.tiers.store import Usage
+from vllm_ascend_cache.tiers.valkey_direct import Unexpected, receive
 from vllm_ascend_cache.tiers.valkey_nodes import Nodes
 
 PREFIX = f"vllm-ascend-cache:v{entry.VERSION}:"
@@ -84,6 +85,13 @@ class ValkeyStore:
         return self._for_each(keys, lambda batch, key: batch.expire(key, self._ttl))[-2::-1]
 
     def read_into(self, identity: Identity, payload: Sequence[memoryview]) -> bool:
+        key, header = _key(identity.name), memoryview(bytearray(entry.HEADER_BYTES))
+        with self._guarded(), suppress(Unexpected, Damaged):
+            with closing(receive(self.nodes.client_for(key), key, _batches(header, payload))) as fields:
+                entry.verify_is(identity, bytes(next(fields)), fields)
+            return True
+
+        # Through the client, which tells what is wrong, and takes fields that were cut elsewhere.
         def check(header: bytes, parts: Iterator[bytes]) -> None:
             entry.verify_is(identity, header, _scatter(parts, payload))
 
@@ -93,17 +101,16 @@ class ValkeyStore:
         key = _key(identity.name)
         # The braces put both keys in one slot, as RENAME requires.
         unfinished = f"{PREFIX}part:{{{identity.name}}}:{secrets.token_hex(8)}"
-        parts = [view[start : start + _PART_BYTES] for view in payload for start in range(0, len(view), _PART_BYTES)]
-        fields = iter([("header", entry.header_for(identity, payload)), *((str(i), p) for i, p in enumerate(parts))])
+        batches = _batches(memoryview(entry.header_for(identity, payload)), payload)
         with self._guarded():
             client = self.nodes.client_for(key)
             try:
-                while batch := dict(islice(fields, _PARTS_PER_COMMAND)):
+                for batch in batches:
                     commands = client.pipeline(transaction=True)
                     commands.hset(unfinished, mapping=batch)
                     commands.expire(unfinished, _UNFINISHED_SECONDS)
                     commands.execute()
-                if client.hlen(unfinished) != 1 + len(parts):
+                if client.hlen(unfinished) != sum(map(len, batches)):
                     raise exceptions.OutOfMemoryError("the server evicted a block while it was being written")
                 commands = client.pipeline(transaction=True)
                 commands.renamenx(unfinished, key)
@@ -180,6 +187,13 @@ def _key(name: str) -> str:
 
 def _epoch_key(namespace: bytes) -> str:
     return f"{PREFIX}epoch:{namespace.hex()}"
+
+
+def _batches(header: memoryview, payload: Sequence[memoryview]) -> list[dict[str, memoryview]]:
+    """An entry's fields, by the command that they travel in."""
+    parts = (view[start : start + _PART_BYTES] for view in payload for start in range(0, len(view), _PART_BYTES))
+    fields = [("header", header), *((str(index), part) for index, part in enumerate(parts))]
+    return [dict(fields[start : start + _PARTS_PER_COMMAND]) for start in range(0, len(fields), _PARTS_PER_COMMAND)]
 
 
 def _fields(client: Any, key: str) -> Iterator[bytes]:
