@@ -17,7 +17,7 @@ PROMPTS = [
     "Dear diary, today",
     "The robot looked at the sunset and",
 ]
-STORY = "The lighthouse keeper climbed the stairs every night, lit the lamp and wrote down the ships he saw. " * 25
+STORY = "The lighthouse keeper climbed the stairs every night, lit the lamp and wrote down the ships he saw. " * 26
 
 
 def ask(result: Path, topics: list[str]) -> None:

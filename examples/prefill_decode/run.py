@@ -21,7 +21,7 @@ from pathlib import Path
 import httpx
 
 MODEL = sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROMPT = "The lighthouse keeper climbed the stairs every night, lit the lamp and wrote down the ships he saw. " * 25
+PROMPT = "The lighthouse keeper climbed the stairs every night, lit the lamp and wrote down the ships he saw. " * 26
 
 
 def free_port() -> int:

@@ -26,16 +26,25 @@ EXAMPLES = ROOT / "examples"
 BASE_OPTIONS = dict(dtype="float16", enforce_eager=True, max_model_len=1024, max_num_seqs=16)
 BASE_OPTIONS.update(max_num_batched_tokens=1024, num_gpu_blocks_override=128)
 
+# `vllm serve` spawns its engine by default, which imports everything a second time.
+FORK = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
+
+# Importing vLLM is most of a start-up, so engines are forked from a process that has done it, unless they set these.
+_READ_ON_IMPORT = {"NPU_STANDIN_SATURATE", "VLLM_BATCH_INVARIANT", "VLLM_LOGGING_LEVEL"}
+multiprocessing.set_forkserver_preload(["vllm.entrypoints.llm"])
+
 _llm = None
 
 
-def _start(log, model, options):
+def _start(log, model, options, env):
     global _llm
+    os.environ.clear()
+    os.environ.update(env)
     os.setpgid(0, 0)
     descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
-    # This process was spawned. A user's script was not, and so forks unless it asks otherwise.
+    # As in a user's script, which forks unless it asks otherwise.
     multiprocessing.set_start_method("fork", force=True)
     from vllm import LLM
 
@@ -113,12 +122,14 @@ def engine(model, directory, env=None, **options):
     """`LLM(model, **options)`, with `Probe` in its workers. Its log is kept in `directory`."""
     log = directory / "engine.log"
     defaults = BASE_OPTIONS | dict(disable_log_stats=False, worker_extension_cls="tests.e2e.probe.Probe")
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        with mock.patch.dict(os.environ, env or {}):
+    env = env or {}
+    early = {name: env[name] for name in _READ_ON_IMPORT & env.keys()}
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn" if early else "forkserver")) as pool:
+        with mock.patch.dict(os.environ, early):
             pid = pool.submit(os.getpid).result(TIMEOUT)
         try:
             with _showing_on_failure(log):
-                pool.submit(_start, log, str(model), defaults | options).result(TIMEOUT)
+                pool.submit(_start, log, str(model), defaults | options, os.environ | env).result(TIMEOUT)
             running = Engine(pool, log)
             yield running
             running.run(_stop)

@@ -27,7 +27,7 @@ def store(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(vision_model, store, tmp_path_factory):
     directory = tmp_path_factory.mktemp("monitored")
-    env = disk(directory / "disk") | {"VLLM_ASCEND_CACHE_STORE_URL": store.url}
+    env = harness.FORK | disk(directory / "disk") | {"VLLM_ASCEND_CACHE_STORE_URL": store.url}
     options = dict(chat_template=TEMPLATE, max_model_len=256, max_num_batched_tokens=256, kv_offloading_size=0.05)
     with harness.server(vision_model, directory, env, [harness.EXAMPLES / "serve.sh", "vision"], **options) as running:
         yield running

@@ -28,6 +28,8 @@ ENGINES = {
     ),
 }
 MARKS = {"two_shards": pytest.mark.line("0.23"), "cramped_sync": pytest.mark.full}
+if harness.LINE == "0.23":
+    MARKS["two_ranks"] = pytest.mark.full  # `two_shards` has two ranks too.
 
 
 def start(model, directory, env, options):
@@ -76,8 +78,9 @@ def growing_requests():
 
 def test_our_classes_run_with_no_flag(engine):
     for worker, sampler in engine.probe("classes"):
-        assert worker[0].startswith("vllm_ascend_cache.") and worker[1].startswith("vllm_ascend._310p.")
-        assert sampler[0].startswith("vllm_ascend_cache.") and sampler[1].startswith("vllm_ascend._310p.")
+        for modules in (worker, sampler):
+            first_stock = next(module for module in modules if not module.startswith("vllm_ascend_cache."))
+            assert first_stock != modules[0] and first_stock.startswith("vllm_ascend._310p.")
     (announcement,) = re.findall("vllm-ascend-cache on release line .*", engine.log())
     assert re.search(f"{harness.LINE}. Active: sampler.*retention", announcement)
 

@@ -21,7 +21,7 @@ from vllm_ascend_cache.tiers.disk import DiskStore
 from vllm_ascend_cache.tiers.memory import gib
 
 DEVICE_CHECKS = ("loading", "device", "operators", "sampler", "block copies")
-_PACKAGES = ("vllm-ascend-cache", "vllm", "vllm-ascend", "torch", "torch-npu")
+_PACKAGES = ("vllm-ascend-cache", "vllm", "vllm-ascend", "torch", "torch-npu", "xxhash")
 _DEVICE_SECONDS = 600
 
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._host import WIDE, computed, on_host, spans, stored
+from ._host import computed, on_host, spans, stored, wide_dtype
 
 
 def _attend(
@@ -22,8 +22,8 @@ def _attend(
     out: Tensor,
 ) -> None:
     """One sequence, tokens first. With `causal`, the queries are its last tokens."""
-    q = query.reshape(len(query), num_heads, -1).transpose(0, 1).to(WIDE)
-    k, v = (x.reshape(len(x), num_kv_heads, -1).transpose(0, 1).to(WIDE) for x in (key, value))
+    q = query.reshape(len(query), num_heads, -1).transpose(0, 1).to(wide_dtype())
+    k, v = (x.reshape(len(x), num_kv_heads, -1).transpose(0, 1).to(wide_dtype()) for x in (key, value))
     visible = torch.ones(len(query), len(key), dtype=torch.bool).tril(len(key) - len(query)) if causal else None
     result = F.scaled_dot_product_attention(q[None], k[None], v[None], visible, scale=scale, enable_gqa=True)
     computed(out, result[0].transpose(0, 1).reshape(out.shape))

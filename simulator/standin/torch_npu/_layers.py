@@ -4,11 +4,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._host import WIDE, computed, on_host
+from ._host import computed, on_host, wide_dtype
 
 
 def _rms_norm(x: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
-    rstd = (x.to(WIDE).square().mean(-1, keepdim=True) + epsilon).rsqrt()
+    rstd = (x.to(wide_dtype()).square().mean(-1, keepdim=True) + epsilon).rsqrt()
     return (x * rstd * gamma).to(x.dtype), rstd.float()
 
 
@@ -25,12 +25,12 @@ def npu_add_rms_norm(x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float = 1e-
 
 @on_host
 def npu_swiglu(x: Tensor, dim: int = -1) -> Tensor:
-    gate, up = x.to(WIDE).chunk(2, dim)
+    gate, up = x.to(wide_dtype()).chunk(2, dim)
     return (F.silu(gate) * up).to(x.dtype)
 
 
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor, halves: bool) -> Tensor:
-    wide = x.to(WIDE)
+    wide = x.to(wide_dtype())
     a, b = wide.chunk(2, -1) if halves else wide.unflatten(-1, (-1, 2)).unbind(-1)
     turned = torch.cat((-b, a), -1) if halves else torch.stack((-b, a), -1).flatten(-2)
     return (wide * cos + turned * sin).to(x.dtype)
@@ -68,6 +68,6 @@ def npu_top_k_top_p(logits: Tensor, p: Tensor | None = None, k: Tensor | None = 
     if k is not None:
         ordered = ordered.masked_fill(ordered < ordered.gather(1, k[:, None].long() - 1), -torch.inf)
     if p is not None:
-        probs = ordered.to(WIDE).softmax(-1)
+        probs = ordered.to(wide_dtype()).softmax(-1)
         ordered[:, 1:].masked_fill_(probs.cumsum(-1)[:, :-1] >= p[:, None], -torch.inf)
     return logits.scatter(1, order, ordered)

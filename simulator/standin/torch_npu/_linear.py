@@ -7,19 +7,19 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ._host import EXACT, WIDE, computed, on_host
+from ._host import computed, is_exact, on_host, wide_dtype
 
-_last_product = torch.empty(0, dtype=WIDE)
+_last_product = torch.empty(0)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     global _last_product
     # For so few rows, widening the weight costs more than it saves.
-    wide = x.dtype if not EXACT and x.shape[:-1].numel() < 4 else WIDE
+    wide = x.dtype if not is_exact() and x.shape[:-1].numel() < 4 else wide_dtype()
     product = x.to(wide) @ weight.to(wide).T
     if bias is not None:
         product += bias
-    if EXACT:
+    if is_exact():
         _last_product = product
     return product.to(x.dtype)
 
@@ -30,7 +30,7 @@ def _unrounded(share: Tensor) -> Tensor:
         product = _last_product.reshape(share.shape)
         if torch.equal(product.to(share.dtype), share):
             return product.clone()
-    return share.to(WIDE)
+    return share.to(wide_dtype())
 
 
 def _sum_before_rounding() -> None:
@@ -45,7 +45,8 @@ def _sum_before_rounding() -> None:
 
     @functools.wraps(all_reduce)
     def exact(tensor: Tensor, op: Any = dist.ReduceOp.SUM, group: Any = None, async_op: bool = False) -> Any:
-        if tensor.device.type == "npu" and tensor.dtype == torch.float16 and op == dist.ReduceOp.SUM and not async_op:
+        is_share = tensor.device.type == "npu" and tensor.dtype == torch.float16
+        if is_exact() and is_share and op == dist.ReduceOp.SUM and not async_op:
             return allreduce_(tensor, group)
         return all_reduce(tensor, op, group, async_op)
 
@@ -54,5 +55,4 @@ def _sum_before_rounding() -> None:
 
 def install() -> None:
     torch.library.impl("aten::linear", "PrivateUse1", on_host(linear))
-    if EXACT:
-        _sum_before_rounding()
+    _sum_before_rounding()

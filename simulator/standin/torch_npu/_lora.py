@@ -2,16 +2,16 @@
 
 from torch import Tensor
 
-from ._host import WIDE, computed, custom_operator
+from ._host import computed, custom_operator, wide_dtype
 
 
 def _product(x: Tensor, weights: Tensor, indices: Tensor) -> Tensor:
     """Each row times its own adapter's matrix, or zeros."""
-    matrices = weights.flatten(1, -2).to(WIDE)
-    result = x.new_zeros(len(x), matrices.shape[1], dtype=WIDE)
+    matrices = weights.flatten(1, -2).to(wide_dtype())
+    result = x.new_zeros(len(x), matrices.shape[1], dtype=wide_dtype())
     for index in set(indices.tolist()) - {-1}:
         rows = (indices == index).nonzero().flatten()
-        result[rows] = x[rows].to(WIDE) @ matrices[index].T
+        result[rows] = x[rows].to(wide_dtype()) @ matrices[index].T
     return result
 
 

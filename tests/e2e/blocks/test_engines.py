@@ -38,7 +38,7 @@ def test_a_hybrid_models_prioritised_prefix_survives_a_flood_and_gives_the_same_
     options.update(max_model_len=512, max_num_batched_tokens=512)
     kept, lost = random_prompt("kept", 270), random_prompt("lost", 270)
     greedy = dict(temperature=0, max_tokens=6)
-    env = {"VLLM_LOG_STATS_INTERVAL": "0.5", "VLLM_LOGGING_LEVEL": "INFO"}
+    env = {"VLLM_LOG_STATS_INTERVAL": "0.5"}
     with harness.engine(hybrid_model, tmp_path, env, **options) as engine:
         (first,) = engine.generate([kept], [greedy | {"extra_args": PRIORITY}])
         engine.generate([lost], [greedy])
@@ -64,7 +64,7 @@ def test_a_hybrid_models_prioritised_prefix_survives_a_flood_and_gives_the_same_
 def test_a_server_takes_priorities_shows_its_pool_and_records_a_trace(dense_model, tmp_path, api_servers):
     trace = tmp_path / "trace.jsonl"
     options = dict(skip_tokenizer_init=True, num_gpu_blocks_override=13, enable_prompt_tokens_details=True)
-    env = {"VLLM_ASCEND_CACHE_TRACE_FILE": str(trace)}
+    env = {"VLLM_ASCEND_CACHE_TRACE_FILE": str(trace)} | (harness.FORK if api_servers == 1 else {})
     with harness.server(dense_model, tmp_path, env, api_server_count=api_servers, **options) as server:
 
         def post(seed, **xargs):

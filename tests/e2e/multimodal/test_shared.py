@@ -8,6 +8,7 @@ from pathlib import Path
 from unittest import mock
 
 import httpx
+import psutil
 import pytest
 import torch
 from prometheus_client.parser import text_string_to_metric_families
@@ -114,16 +115,19 @@ def test_the_official_recipes_flags_are_named_as_leaving_both_caches_idle(config
 
 @pytest.mark.full
 def test_two_api_servers_process_each_image_once_between_them(vision_model, tmp_path):
-    urls = list(as_users_send_them().values())
+    urls, served_by = list(as_users_send_them().values()), set()
     options = dict(api_server_count=2, chat_template=TEMPLATE, max_model_len=256, max_num_batched_tokens=256)
     with harness.server(vision_model, tmp_path, **options) as server:
 
         def post(text, url):
             # A connection of its own, which either server may take.
             body = dict(model=server.model, messages=chat(text, url), max_tokens=3, temperature=0)
-            return httpx.post(
-                server.client.base_url.join("/v1/chat/completions"), json=body, timeout=300, trust_env=False
-            )
+            with httpx.Client(base_url=server.client.base_url, timeout=300, trust_env=False) as client:
+                reply = client.post("/v1/chat/completions", json=body)
+                end = reply.extensions["network_stream"].get_extra_info("client_addr")
+                for child in psutil.Process(server.pid).children():
+                    served_by.update(child.pid for one in child.net_connections() if one.raddr == end)
+            return reply
 
         def sample(name, **labels):
             samples = (one for family in text_string_to_metric_families(server.metrics()) for one in family.samples)
@@ -137,7 +141,7 @@ def test_two_api_servers_process_each_image_once_between_them(vision_model, tmp_
         assert again == first * 8
         queries, found = (sample(f"vllm:mm_host_cache_{name}_total", cache="processor") for name in ("queries", "hits"))
         assert queries == 1 + 9 * 6 and 5 <= queries - found <= 6
-        assert set(re.findall(r"ApiServer_(\d).*POST /v1/chat", server.log())) == {"0", "1"}
+        assert len(served_by) == 2
         (directory,) = map(Path, set(re.findall(r"shared in ([^\s)]+)", server.log())))
         assert len(list(directory.glob("*/blocks/*/*"))) == queries - found and not directory.stat().st_mode & 0o077
     wait_until(lambda: not directory.exists())
