@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import psutil
 import pytest
 from vllm.config import KVTransferConfig
 
@@ -25,9 +26,8 @@ def instance(role, store, model, directory):
     url = store.url.replace("//", f"//kv:{PASSWORD}@")
     env = EXACT | {"VLLM_ASCEND_CACHE_STORE_URL": url, "VLLM_ASCEND_CACHE_TIER_TIMEOUT": "2"}
     transfer = KVTransferConfig("AscendCacheConnector", kv_role=role)
-    return start(
-        model, directory, env | {"VLLM_LOGGING_LEVEL": "DEBUG"}, kv_transfer_config=transfer, skip_tokenizer_init=True
-    )
+    env |= {"VLLM_LOGGING_LEVEL": "DEBUG"} if role == "kv_consumer" else {}
+    return start(model, directory, env, kv_transfer_config=transfer, skip_tokenizer_init=True)
 
 
 @pytest.fixture(scope="module")
@@ -83,7 +83,6 @@ def test_a_prompt_that_the_prefill_instance_had_cached_is_published_again(prefil
 
 
 def test_a_hand_off_that_never_arrives_costs_one_timeout(prefill, decode, store):
-    """All that the decoder can see of a prefill instance that is killed in mid-hand-off."""
     expected, before = alone(decode, tokens := prompt(LENGTH)), set(store.blocks())
     promise = hand_over(prefill, tokens)
     settle(prefill)
@@ -91,6 +90,22 @@ def test_a_hand_off_that_never_arrives_costs_one_timeout(prefill, decode, store)
     timeouts = count(decode, "store", "timeouts")
     answer, cached = take_over(decode, tokens, promise)
     assert answer == expected and cached < 3 * BLOCK and count(decode, "store", "timeouts") == timeouts + 1
+
+
+def _kill_engine_core(llm):
+    for child in psutil.Process().children():
+        child.kill()
+
+
+@pytest.mark.full
+def test_a_prefill_instance_that_is_killed_in_mid_hand_off_costs_one_timeout(decode, store, dense_model, tmp_path):
+    expected, timeouts = alone(decode, tokens := prompt(LENGTH)), count(decode, "store", "timeouts")
+    with instance("kv_producer", store, dense_model, tmp_path) as doomed:
+        store.client.client_pause(60_000, all=False)
+        promise = hand_over(doomed, tokens)
+        doomed.run(_kill_engine_core)
+    store.client.client_unpause()
+    assert take_over(decode, tokens, promise) == (expected, 0) and count(decode, "store", "timeouts") == timeouts + 1
 
 
 def test_an_instance_that_does_not_match_is_not_waited_for_and_is_named_once(prefill, decode):
