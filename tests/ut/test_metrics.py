@@ -83,6 +83,8 @@ def test_several_api_servers_read_the_same_numbers(served, tmp_path, monkeypatch
     publisher.publish(STATS)
     publisher.publish(STATS._replace(free=0, evicted=50))
     adapter.invalid_rows_reporter(served)(4)
+    others = [series for series in SERIES if series not in (*BLOCK_SERIES, INVALID_ROWS)]
+    adapter.publisher(served, others).publish(range(len(others)))
     registry = CollectorRegistry()
     MultiProcessCollector(registry)
     for series in SERIES:

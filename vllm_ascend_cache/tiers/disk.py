@@ -106,18 +106,21 @@ class DiskStore:
         if self._budget is not None and size > self._budget:
             raise TooLarge(f"a block takes {size} bytes, and the whole budget is {self._budget}")
         evicted: list[str] = []
-        while True:
+        has_row = False
+        while not has_row:
             with transaction(self.root) as index:
                 if os.path.exists(path):
                     index.touch({name: time.time()})
                     return evicted
                 index.remove([name])
-                if self._evict(index, size, evicted):
+                if has_row := self._evict(index, size, evicted):
                     index.add([(name, identity.namespace[:_OWNER_BYTES], size, time.time())])
-                    # Under the lock, so that whoever evicts the row finds this file too.
-                    Path(path).parent.mkdir(0o700, exist_ok=True)
-                    file = open(os.open(f"{path}.part", os.O_WRONLY | os.O_CREAT, 0o600), "wb")  # noqa: SIM115
-                    break
+        # Once the row is committed, and under the lock, so that whoever evicts the row finds this file too.
+        with transaction(self.root) as index:
+            if name not in index or os.path.exists(path):
+                return evicted
+            Path(path).parent.mkdir(0o700, exist_ok=True)
+            file = open(os.open(f"{path}.part", os.O_WRONLY | os.O_CREAT, 0o600), "wb")  # noqa: SIM115
         with file:
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

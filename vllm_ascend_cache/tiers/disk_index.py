@@ -32,6 +32,9 @@ class Index:
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
 
+    def __contains__(self, name: str) -> bool:
+        return any(self._database.execute("SELECT 1 FROM entries WHERE name = ?", (bytes.fromhex(name),)))
+
     def usage(self) -> Usage:
         return Usage(*self._database.execute("SELECT count, size FROM totals").fetchone())
 
