@@ -42,7 +42,9 @@ def configure(lookup_model, monkeypatch, caplog):
         monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
         with caplog.at_level("INFO", "vllm.ascend_cache"):
             config = arguments.create_engine_config()
-        return config, [record.getMessage() for record in caplog.records if record.name == "vllm.ascend_cache"]
+        # Some versions of pytest listen on vLLM's logger as well as on the root, and so see one record twice.
+        records = dict.fromkeys(caplog.records)
+        return config, [record.getMessage() for record in records if record.name == "vllm.ascend_cache"]
 
     yield run
     settings.current.cache_clear()

@@ -73,7 +73,9 @@ class WorkerSide:
 
     def take_finished(self) -> list[Finished]:
         finished = self.transfers.take_finished()
-        for _, is_store, num_bytes, seconds in finished if self._meter else ():
+        if self._meter is None:
+            return finished
+        for _, is_store, num_bytes, seconds in finished:
             names = ("written_bytes", "write_seconds") if is_store else ("read_bytes", "read_seconds")
             self._meter.add(**dict(zip(names, (num_bytes * self._num_ranks, seconds), strict=True)))
         return finished
