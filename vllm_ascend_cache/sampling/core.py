@@ -84,8 +84,8 @@ class SamplerCore:
             logits.device, *np.hsplit(noise, [layout.groups]), temperatures, *limits_of(rows, layout.vocab)
         )
 
-        padded = layout.pad(logits)
-        scores = padded.to(torch.float32, copy=padded is logits).div_(divisors)
+        scores = layout.pad(logits)
+        scores = scores.to(torch.float32, copy=scores is logits).div_(divisors)
         peaks = scores.amax(1, keepdim=True)
         self.invalid_rows.watch(peaks, temperatures)
         _apply_min_p(scores, peaks, rows)
