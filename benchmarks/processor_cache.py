@@ -6,18 +6,18 @@ The time is that of turning a decoded image and its text into an engine's input.
 """
 
 import os
-import statistics
 import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 import psutil
 import transformers as hf
 from vllm import EngineArgs
 from vllm.renderers import renderer_from_config
 
 from tests.e2e import tiny_models
-from tests.e2e.multimodal.support import image, prompt
+from tests.e2e.multimodal.support import finish_writes, image, prompt
 from vllm_ascend_cache import settings
 
 BUDGET_GIB, ROUNDS = 0.25, 31
@@ -33,9 +33,12 @@ def renderer(model, gib, directory=""):
 
 
 def milliseconds(one, picture):
+    """Until the engine's input is ready, and from then until the cache has written it."""
     started = time.perf_counter()
     one.render_cmpl([prompt("Look", picture)])
-    return 1000 * (time.perf_counter() - started)
+    ready = time.perf_counter()
+    finish_writes()
+    return 1000 * (ready - started), 1000 * (time.perf_counter() - ready)
 
 
 def megabytes_held(directory):
@@ -52,9 +55,9 @@ def measure(title, plain, cached, directory):
 
     # With the cache full, so that each miss evicts too.
     times = [[milliseconds(one, picture) for one in (plain, cached, cached)] for picture in pictures(0, ROUNDS + 1)]
-    none, miss, hit = map(statistics.median, zip(*times[1:], strict=True))
+    (none, _), (miss, behind), (hit, _) = np.median(times[1:], 0)
     assert cached.mm_processor_cache.make_stats().hits == ROUNDS + 1
-    cells = f"{none:.0f} ms | {miss:.0f} ms | {miss / none:.2f}x | {hit:.1f} ms | {miss / hit:.1f}x"
+    cells = f"{none:.0f} ms | {miss:.0f} ms | {miss / none:.2f}x | {behind:.0f} ms | {hit:.1f} ms | {miss / hit:.1f}x"
     print(f"| {title} | {cells} | {held[1]:.0f} MB | {held[-1]:.0f} MB |", flush=True)
 
 
@@ -69,12 +72,8 @@ def main():
         processor.image_processor = hf.Qwen2VLImageProcessor(**PREPROCESSING)
         processor.save_pretrained(model)
         plain, caches = renderer(model, 0), [renderer(model, BUDGET_GIB), renderer(model, BUDGET_GIB, shared)]
-        print(
-            "| Cache | No cache | Miss | Against none | Hit | Faster | Memory at 2 budgets | At 10 |"
-            + "\n"
-            + "|---" * 8
-            + "|"
-        )
+        print("| Cache | No cache | Miss | Against none | Writing on | Hit | Faster | Memory at 2 budgets | At 10 |")
+        print("|---" * 9 + "|")
         measure("One server's own", plain, caches[0], None)
         measure("Shared", plain, caches[1], shared)
 

@@ -1,7 +1,7 @@
 import random
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 from pathlib import Path
 
@@ -13,6 +13,8 @@ from vllm_ascend_cache.metrics import MEDIA_METRICS, Publisher, media_series
 from vllm_ascend_cache.multimodal import scratch
 from vllm_ascend_cache.multimodal.in_memory import MemoryCache
 from vllm_ascend_cache.multimodal.shared import SharedCache
+from vllm_ascend_cache.tiers.disk import SUBDIRECTORY
+from vllm_ascend_cache.tiers.disk_index import transaction
 
 PAGE = 4096
 
@@ -68,6 +70,25 @@ def test_clear_frees_everything(cache):
     cache.put(a=2, b=2)
     cache.inner.clear()
     assert cache.get("a", "b") == [] and cache.meter.values["bytes"] == 0 and cache.put(c=8) == []
+
+
+def test_a_write_that_is_put_off_holds_up_only_a_get_of_its_own_key(tmp_path):
+    cache = Cache(tmp_path, pages=8)
+    cache.put(z=2)
+    with ThreadPoolExecutor(1) as pool:
+        with transaction(tmp_path / SUBDIRECTORY):  # As another process might hold it.
+            cache.inner.put_later("a", [memoryview(b"a" * PAGE)])
+            assert pool.submit(cache.get, "b").result(timeout=30) == []
+            own = pool.submit(cache.get, "a")
+            assert not wait([own], timeout=0.05).done
+        assert own.result() == ["a"]
+
+
+def test_a_write_that_is_put_off_does_not_outlive_a_clear(tmp_path):
+    cache = Cache(tmp_path, pages=8)
+    cache.inner.put_later("a", [memoryview(b"a" * PAGE)])
+    cache.inner.clear()
+    assert cache.get("a") == [] and cache.meter.values["bytes"] == 0
 
 
 def test_accounting_is_exact_under_threads(cache):

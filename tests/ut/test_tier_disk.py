@@ -1,4 +1,5 @@
 import errno
+import fcntl
 import itertools
 import json
 import mmap
@@ -12,11 +13,13 @@ import time
 from contextlib import closing, suppress
 from sqlite3 import connect
 
+import psutil
 import pytest
 
 from tests.ut.tier_support import NAMESPACE, identity, payload, reads_back
 from vllm_ascend_cache.cli.main import main
 from vllm_ascend_cache.tiers.disk import DiskStore
+from vllm_ascend_cache.tiers.disk_index import transaction
 from vllm_ascend_cache.tiers.entry import Damaged
 
 ENTRY = 8192
@@ -233,3 +236,11 @@ def test_aligned_blocks_are_read_past_the_page_cache_and_still_checked(tmp_path)
         os.pwrite(file.fileno(), b"damage", len(data))
     with pytest.raises(Damaged):
         read()
+
+
+def test_a_child_that_inherits_the_lock_does_not_keep_it(tmp_path):
+    with transaction(tmp_path):
+        (held,) = (one.fd for one in psutil.Process().open_files() if one.path == str(tmp_path / "lock"))
+        inherited = os.dup(held)
+    with (tmp_path / "lock").open() as other, open(inherited):
+        assert fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB) is None

@@ -1,6 +1,7 @@
 """A cache of bytes that several processes share: the disk tier's store, usually in a directory in RAM."""
 
 import logging
+import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -23,6 +24,9 @@ class SharedCache:
         self._meter = meter
         self._has_warned = False
         self._is_stale = False
+        # The last call of `put_later`.
+        self._writing: tuple[str, threading.Thread] | None = None
+        self._turn = threading.Lock()
         with self._forgiving():
             self._report()
 
@@ -35,6 +39,8 @@ class SharedCache:
         found, identities = {}, {}
         with self._forgiving():
             identities = self._identities(keys)
+        if self._writing and self._writing[0] in identities:
+            self.flush()
         for key, identity in identities.items():
             with self._forgiving():
                 if (payload := self._store.read(identity)) is not None:
@@ -55,8 +61,21 @@ class SharedCache:
         self._meter.add(evictions=len(evicted))
         return evicted
 
+    def put_later(self, key: str, payload: Sequence[memoryview]) -> None:
+        """As `put_many`, but waits only for the item before. A write takes a sixth as long as the processing."""
+        with self._turn:
+            self.flush()
+            thread = threading.Thread(target=self.put_many, args=({key: payload},), name="media-write")
+            thread.start()
+            self._writing = key, thread
+
+    def flush(self) -> None:
+        if self._writing:
+            self._writing[1].join()
+
     def clear(self) -> None:
         """For every process with this namespace. Until that has worked, this one misses."""
+        self.flush()
         self._is_stale = True
         with self._forgiving():
             self._identities(())

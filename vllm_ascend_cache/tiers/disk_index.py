@@ -101,3 +101,6 @@ def transaction(root: Path) -> Iterator[Index]:
                 path.unlink(missing_ok=True)
                 path.with_name(f"{path.name}-journal").unlink(missing_ok=True)
             raise OSError(f"{path}: {error}") from None
+        finally:
+            # Closing would not release it if another thread had forked meanwhile.
+            fcntl.flock(lock, fcntl.LOCK_UN)

@@ -1,5 +1,6 @@
 import base64
 import io
+import threading
 
 import numpy as np
 from PIL import Image
@@ -75,3 +76,10 @@ class VisionProbe(TierProbe):
     def lose_outputs_on_rank(self, rank):
         if self.rank == rank:
             self.model_runner.host_encoder_cache.outputs.clear()
+
+
+def finish_writes():
+    """Those of this process's shared processor caches."""
+    for thread in threading.enumerate():
+        if thread.name == "media-write":
+            thread.join()

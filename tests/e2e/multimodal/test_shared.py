@@ -15,7 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from vllm.renderers import ChatParams, renderer_from_config
 
 from tests.e2e import harness
-from tests.e2e.multimodal.support import TEMPLATE, VIDEO, as_users_send_them, chat, image, prompt, video
+from tests.e2e.multimodal.support import TEMPLATE, VIDEO, as_users_send_them, chat, finish_writes, image, prompt, video
 from tests.waiting import wait_until
 
 
@@ -39,6 +39,7 @@ def plain(data):
 def render(renderer, question):
     """Its tokens, where its items go in them, and each item's fields."""
     (made,) = renderer.render_cmpl([dict(question)])
+    finish_writes()
     items = [item for group in made["mm_kwargs"].values() for item in group]
     places = [
         (one.offset, one.length, one.get_num_embeds()) for group in made["mm_placeholders"].values() for one in group

@@ -112,7 +112,7 @@ class ProcessorCache(BaseMultiModalProcessorCache):
     def _keep(self, key: str, output: Output) -> None:
         if self._shared:
             with self._forgiving():
-                self._shared.put_many({key: codec.encode(output)})
+                self._shared.put_later(key, codec.encode(output))
                 return
         self._own.put_many({key: _compact(output)})
 
