@@ -145,6 +145,21 @@ class TierProbe(Probe):
         """Since the last wipe."""
         return self._loaded
 
+    def note_next_load(self):
+        from vllm_ascend_cache.adapters.tiers.mixins import worker_side
+
+        transfers = worker_side().transfers
+        load, self._noted = transfers.load, []
+
+        def noting(job, pairs):
+            transfers.load, self._noted = load, [pair.block for pair in pairs]
+            load(job, pairs)
+
+        transfers.load = noting
+
+    def noted_blocks(self):
+        return self._noted
+
     def block_digests(self):
         """For each group, those of its blocks that are written in full, by ordinary reads."""
         num_blocks, digests = self.model_runner.kv_cache_config.num_blocks, []

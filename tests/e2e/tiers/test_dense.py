@@ -83,6 +83,17 @@ def test_the_host_restores_the_same_bytes_and_so_the_same_answer(first):
     assert count(first, "host", "hits") - before == 4 * BLOCK
 
 
+def test_a_restore_into_a_used_pool_gets_ascending_blocks_so_that_copies_merge(first):
+    wipe(first)
+    prompts = [prompt(5 * BLOCK + 9) for _ in range(3)]
+    answers = [ask(first, tokens)[0] for tokens in prompts]
+    for tokens, answer in zip(prompts, answers, strict=True):
+        first.probe("note_next_load")
+        assert ask(first, tokens) == (answer, 5 * BLOCK)
+        (blocks,) = first.probe("noted_blocks")
+        assert len(blocks) > 2 and blocks == sorted(blocks)
+
+
 def test_a_prompt_of_whole_blocks_is_restored_whole(first):
     cold, _ = ask(first, tokens := prompt(2 * BLOCK))
     wipe(first)

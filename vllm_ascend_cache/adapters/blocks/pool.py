@@ -4,6 +4,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from itertools import chain, zip_longest
 from math import inf
+from operator import attrgetter
 from typing import Any
 
 from vllm.v1.core.kv_cache_manager import KVCacheManager
@@ -51,6 +52,8 @@ class RetentionQueue(FreeKVCacheBlockQueue):
         """Takes over `manager`'s pool, which must not have cached anything yet."""
         self.policy = policy
         self.num_spares_evicted = 0
+        # Victims come tail first, and a copier can merge neighbouring blocks only if they ascend.
+        self.sorts_blocks = False
         self._manager = manager
         self._pool = pool = manager.block_pool
         super().__init__(pool.free_block_queue.get_all_free_blocks())
@@ -99,6 +102,8 @@ class RetentionQueue(FreeKVCacheBlockQueue):
         for block in blocks:
             unlink(block)
             key_of[block.block_id] = None
+        if self.sorts_blocks:
+            blocks.sort(key=attrgetter("block_id"))
         return blocks
 
     def remove(self, block: KVCacheBlock) -> None:

@@ -20,6 +20,8 @@ class TieredScheduler(_Base):
         # 0.35 holds freed blocks back in case a load overtakes a step in flight, and cannot then force a reset.
         # Our loads wait for the device.
         self.defer_block_free = False
+        if self.retention_queue:
+            self.retention_queue.sorts_blocks = True
 
     def has_requests(self) -> bool:
         # Or 0.23 would go idle with its last stores unfinished.
