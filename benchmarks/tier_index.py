@@ -2,8 +2,8 @@
 
     python -m benchmarks.tier_index [DIRECTORY]
 
-The files are empty, since opening reads none. A rebuild follows a reboot or the loss of the index. It runs on the
-writing thread, and reads are served meanwhile.
+The files are empty, since opening reads none. After a reboot the index is compared with the files' names, and a lost
+one is rebuilt. Both run on the writing thread, and reads are served meanwhile.
 """
 
 import hashlib
@@ -17,6 +17,7 @@ from pathlib import Path
 import psutil
 
 from vllm_ascend_cache.tiers.disk import DiskStore
+from vllm_ascend_cache.tiers.disk_index import transaction
 from vllm_ascend_cache.tiers.entry import Identity
 
 
@@ -37,7 +38,8 @@ def seconds_to_open(directory: Path) -> float:
 
 
 def main() -> None:
-    print("| Entries | Open | Python's peak | Growth of RSS | Rebuild | Index file |\n|---|---|---|---|---|---|")
+    print("| Entries | Open | Python's peak | Growth of RSS | Index file | After a reboot | Rebuild |")
+    print("|---" * 7 + "|")
     with tempfile.TemporaryDirectory(dir=next(iter(sys.argv[1:]), None)) as name:
         store, filled = DiskStore(directory := Path(name)), 0
         store.create()
@@ -46,13 +48,16 @@ def main() -> None:
             filled, index, before = count, store.root / "index.sqlite", psutil.Process().memory_info().rss
             index.unlink(missing_ok=True)
             rebuild, opening = seconds_to_open(directory), seconds_to_open(directory)
+            with transaction(store.root) as rows:
+                rows.boot = "an earlier one"
+            rebooted = seconds_to_open(directory)
             assert store.maintain().num_entries > count
             tracemalloc.start()
             seconds_to_open(directory)
             peak, growth = tracemalloc.get_traced_memory()[1], psutil.Process().memory_info().rss - before
             tracemalloc.stop()
-            cells = f"{1000 * opening:.1f} ms | {peak / 1e3:.0f} kB | {growth / 1e6:.0f} MB | {rebuild:.1f} s"
-            print(f"| {count:,} | {cells} | {index.stat().st_size / 1e6:.0f} MB |", flush=True)
+            cells = f"{1000 * opening:.1f} ms | {peak / 1e3:.0f} kB | {growth / 1e6:.0f} MB"
+            print(f"| {count:,} | {cells} | {index.stat().st_size / 1e6:.0f} MB | {rebooted:.1f} s | {rebuild:.1f} s |")
 
 
 if __name__ == "__main__":

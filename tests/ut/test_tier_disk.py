@@ -116,6 +116,16 @@ def test_a_damaged_index_is_rebuilt_from_the_files(tmp_path, damage):
     assert len(files(store)) == 5
 
 
+def test_a_reboot_gives_back_the_room_of_files_that_were_lost(tmp_path):
+    write(store := opened(tmp_path, 5), *range(5))
+    next(store.root.glob(f"blocks/*/{identity(4).name}")).unlink()
+    with transaction(store.root) as index:
+        index.boot = "an earlier one"
+    assert store.maintain() == (4, 4 * ENTRY)
+    write(store, 5)
+    assert held(store, range(6)) == [0, 1, 2, 3, 5]
+
+
 def test_a_full_disk_leaves_no_part_of_an_entry(tmp_path):
     store, limits = opened(tmp_path, 1000), resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 19, limits[1]))

@@ -149,7 +149,7 @@ class DiskStore:
 
     def usage(self) -> Usage:
         """From the files themselves, so it needs no lock and works on a read-only directory."""
-        sizes = [stat.st_size for first in range(256) for stat in self._files(first, parts=False).values()]
+        sizes = [stat.st_size for first in range(256) for stat in _stats(self._files(first, parts=False)).values()]
         return Usage(len(sizes), sum(map(_on_disk, sizes)))
 
     def verify(self) -> Iterator[tuple[str, str | None]]:
@@ -172,7 +172,7 @@ class DiskStore:
         num_entries = num_bytes = 0
         for first in range(256):
             with transaction(self.root) as index:
-                files = self._files(first, parts=True)
+                files = _stats(self._files(first, parts=True))
                 self._remove(index, files.keys() | index.names_from(first))
             num_entries += len(files)
             num_bytes += sum(_on_disk(stat.st_size) for stat in files.values())
@@ -234,15 +234,14 @@ class DiskStore:
             with suppress(FileNotFoundError):
                 os.unlink(path)
 
-    def _files(self, first_byte: int, parts: bool) -> dict[str, os.stat_result]:
+    def _files(self, first_byte: int, parts: bool) -> dict[str, os.DirEntry[str]]:
         """Our files whose names start with this byte; with `parts`, unfinished ones too."""
         found, prefix = {}, f"{first_byte:02x}"
         with suppress(FileNotFoundError), os.scandir(f"{self._blocks}/{prefix}") as files:
             for file in files:
                 match = _OUR_FILE.fullmatch(file.name)
                 if match and file.name.startswith(prefix) and (parts or not match[2]):
-                    with suppress(FileNotFoundError):
-                        found[match[1]] = file.stat(follow_symlinks=False)
+                    found[match[1]] = file
         return found
 
     def _reconcile(self) -> None:
@@ -251,10 +250,19 @@ class DiskStore:
             with transaction(self.root) as index:
                 files, known = self._files(first, parts=True), index.names_from(first)
                 index.remove(known - files.keys())
-                new = {name: stat for name, stat in files.items() if name not in known}
+                new = _stats({name: file for name, file in files.items() if name not in known})
                 index.add((name, b"", _on_disk(stat.st_size), stat.st_mtime) for name, stat in new.items())
         with transaction(self.root) as index:
             index.boot = _boot()
+
+
+def _stats(files: dict[str, os.DirEntry[str]]) -> dict[str, os.stat_result]:
+    """Of those that are still there. Each may cost a read from the disk, which listing it did not."""
+    stats = {}
+    for name, file in files.items():
+        with suppress(FileNotFoundError):
+            stats[name] = file.stat(follow_symlinks=False)
+    return stats
 
 
 def _on_disk(size: int) -> int:
