@@ -90,7 +90,6 @@ def test_the_demo_shows_more_answers_reproduced_with_the_plugin():
     assert stock < ours
 
 
-@pytest.mark.full
 @pytest.mark.parametrize("kind", ["dense", "hybrid"])
 def test_the_example_flags_start_a_server_with_nothing_idle(request, kind, tmp_path):
     model, command = request.getfixturevalue(f"{kind}_model"), [EXAMPLES / "serve.sh", kind]
