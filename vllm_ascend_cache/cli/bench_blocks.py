@@ -1,6 +1,5 @@
 """Times block copies and tier restores, each beside what could be used in its place."""
 
-import mmap
 import os
 import secrets
 import tempfile
@@ -101,8 +100,9 @@ def table(rows: Sequence[Row]) -> str:
 
 
 def _disk(directory: Path, num_blocks: int, repeats: int) -> Row:
-    store, buffer = DiskStore(directory), memoryview(mmap.mmap(-1, num_blocks * BLOCK_BYTES))
-    jobs = [(str(directory / "stock" / str(i)), buffer, i * BLOCK_BYTES, BLOCK_BYTES) for i in range(num_blocks)]
+    # Both read into the same memory: direct I/O is slower into scattered pages, which the first allocation gets.
+    store, region = DiskStore(directory), _filled_region(num_blocks)
+    jobs = [(str(directory / "stock" / str(i)), region.buffer, i * BLOCK_BYTES, BLOCK_BYTES) for i in range(num_blocks)]
 
     def drop_page_cache() -> None:
         for path in filter(Path.is_file, directory.rglob("*")):
@@ -110,11 +110,10 @@ def _disk(directory: Path, num_blocks: int, repeats: int) -> Row:
                 os.fsync(file.fileno())
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
-    with _Restorer(backings.DISK, store, num_blocks) as restore, ThreadPoolExecutor(_STOCK_READERS) as pool:
+    with _Restorer(backings.DISK, store, region) as restore, ThreadPoolExecutor(_STOCK_READERS) as pool:
         actions: list[Action] = [restore]
         with suppress(ImportError, OSError):  # No vLLM, or a file system without direct I/O.
             write, read = diagnosis.stock_file_tier()
-            np.random.default_rng(0).random(out=np.frombuffer(buffer))
             for job in jobs:
                 write(*job)
             actions.append(lambda: list(pool.map(lambda job: read(*job), jobs)))
@@ -132,7 +131,7 @@ def _store(options: Settings, num_blocks: int, repeats: int) -> Row:
     from vllm_ascend_cache.tiers.valkey_store import PREFIX
 
     keys, value = [f"{PREFIX}bench:{secrets.token_hex(8)}" for _ in range(num_blocks)], secrets.token_bytes(BLOCK_BYTES)
-    with store.nodes.translating_errors(), _Restorer(backings.STORE, store, num_blocks) as restore:
+    with store.nodes.translating_errors(), _Restorer(backings.STORE, store, _filled_region(num_blocks)) as restore:
         for key in keys:
             store.nodes.client_for(key).set(key, value, ex=_SECONDS_IN_STORE)
 
@@ -150,8 +149,8 @@ def _store(options: Settings, num_blocks: int, repeats: int) -> Row:
 class _Restorer:
     """Writes a prefix to a store. Each call then brings it into the host tier, by the engine's own way."""
 
-    def __init__(self, tier: str, store: Store, num_blocks: int) -> None:
-        region, namespace = _filled_region(num_blocks), secrets.token_bytes(32)
+    def __init__(self, tier: str, store: Store, region: Region) -> None:
+        num_blocks, namespace = region.num_slots, secrets.token_bytes(32)
         self._hashes = [secrets.token_bytes(32) for _ in range(num_blocks)]
         store.maintain()
         for slot, block_hash in enumerate(self._hashes):

@@ -18,9 +18,9 @@ class Region:
     def __init__(self, layout: Layout, address: shared_memory.Address, populate: bool = True) -> None:
         self.layout = layout
         self.address = address
-        self._bytes = memoryview(shared_memory.attach(address, populate))
-        self._pointer = np.frombuffer(self._bytes, np.uint8).ctypes.data
-        self.num_slots = len(self._bytes) // layout.slot_bytes
+        self.buffer = memoryview(shared_memory.attach(address, populate))
+        self._pointer = np.frombuffer(self.buffer, np.uint8).ctypes.data
+        self.num_slots = len(self.buffer) // layout.slot_bytes
 
     @classmethod
     def create(cls, layout: Layout, num_slots: int) -> "Region":
@@ -46,7 +46,7 @@ class Region:
         """The bytes of a block of `group`, in order."""
         size, lane = self.layout.group_bytes[group], self.layout.lane_bytes
         return [
-            self._bytes[(start := self._position(slot, offset)) : start + min(lane, size - offset)]
+            self.buffer[(start := self._position(slot, offset)) : start + min(lane, size - offset)]
             for offset in range(0, size, lane)
         ]
 
