@@ -47,7 +47,9 @@ def megabytes_held(directory):
 
 
 def measure(title, plain, cached, directory):
-    per_budget, held = int(BUDGET_GIB * 2**30 / 25e6) + 1, []
+    (sample,) = plain.render_cmpl([prompt("Look", *pictures(0, 1))])
+    item_bytes = sample["mm_kwargs"]["image"][0]["pixel_values"].data.nbytes
+    per_budget, held = int(BUDGET_GIB * 2**30 / item_bytes) + 1, []
     for lap in range(1, 11):
         for picture in pictures(100 * lap, per_budget):
             milliseconds(cached, picture)
