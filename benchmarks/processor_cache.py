@@ -16,8 +16,8 @@ import transformers as hf
 from vllm import EngineArgs
 from vllm.renderers import renderer_from_config
 
-from tests.e2e import tiny_models
-from tests.e2e.multimodal.support import finish_writes, image, prompt
+from rigs import tiny_models
+from rigs.media import finish_writes, image, prompt
 from vllm_ascend_cache import settings
 
 BUDGET_GIB, ROUNDS = 0.25, 31

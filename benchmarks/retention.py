@@ -13,9 +13,9 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from benchmarks.retention_traffic import TRAFFIC, generate
-from vllm_ascend_cache.blocks.replay import Prompts, replay
-from vllm_ascend_cache.blocks.trace_reader import Trace, read_trace
+from rigs.traffic import TRAFFIC, generate
+from vllm_ascend_cache.trace.reader import Trace, read_trace
+from vllm_ascend_cache.trace.replay import Prompts, replay
 
 SIZES = (500, 1_000, 2_000, 5_000, 10_000, 20_000, 50_000)
 MIN_GAINS = {2_000: 1.8, 5_000: 1.3, 10_000: 1.05}

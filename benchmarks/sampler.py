@@ -13,10 +13,10 @@ from torch_npu import simulation
 
 from vllm_ascend_cache.adapters.sampler_bench import Samplers
 from vllm_ascend_cache.cli.bench import DEFAULT_MODEL
-from vllm_ascend_cache.cli.bench_logits import model_logits, resized
-from vllm_ascend_cache.cli.bench_sampler import FILTERS, quickest_ms
+from vllm_ascend_cache.cli.bench.logits import model_logits, resized
+from vllm_ascend_cache.cli.bench.sampler import FILTERS, quickest_ms
 from vllm_ascend_cache.sampling.generators import GeneratorCache
-from vllm_ascend_cache.sampling.race import Layout
+from vllm_ascend_cache.sampling.race import VocabPartition
 from vllm_ascend_cache.sampling.rows import Options, Row
 
 BATCH, VOCAB = 32, 151_936
@@ -49,8 +49,8 @@ def compare_noise(device):
 
     generators = {seed: torch.Generator(device=device).manual_seed(seed) for seed in range(BATCH)}
     rows = [Row(Options(), generator, 0) for generator in generators.values()]
-    cache, layout, buffer = GeneratorCache(), Layout.of(VOCAB), torch.empty(BATCH, VOCAB)
-    ours = min(timeit.repeat(lambda: cache.exponentials(rows, layout.groups + layout.width), number=1, repeat=50))
+    cache, partition, buffer = GeneratorCache(), VocabPartition.of(VOCAB), torch.empty(BATCH, VOCAB)
+    ours = min(timeit.repeat(lambda: cache.exponentials(rows, partition.groups + partition.width), number=1, repeat=50))
     stock = min(timeit.repeat(lambda: _fill_cpu_exponential_310p(buffer, generators), number=1, repeat=9))
     print(f"Host time making noise: ours {1000 * ours:.2f} ms, stock {1000 * stock:.1f} ms, {stock / ours:.0f}x less")
 

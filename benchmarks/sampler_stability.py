@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from vllm_ascend_cache.cli.bench import DEFAULT_MODEL
-from vllm_ascend_cache.cli.bench_logits import TEXT
+from vllm_ascend_cache.cli.bench.logits import TEXT
 from vllm_ascend_cache.sampling.core import SamplerCore
 from vllm_ascend_cache.sampling.rows import Options, Row
 

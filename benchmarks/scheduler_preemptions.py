@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from vllm.v1.request import RequestStatus
 
-from benchmarks.scheduler_rig import LINE, Rig
+from rigs.scheduler import LINE, Rig
 
 # 18 tokens/s at batch 1; 16 GFLOP a token at half of 70 TFLOPS; 147 kB of KV a token at 204 GB/s.
 STEP_SECONDS = 0.055

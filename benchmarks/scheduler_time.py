@@ -12,7 +12,7 @@ import itertools
 import random
 from collections.abc import Iterator
 
-from benchmarks.scheduler_rig import LINE, Rig
+from rigs.scheduler import LINE, Rig
 
 NUM_RUNNING = 256
 WARM_UP_STEPS = 600

@@ -11,7 +11,7 @@ import json
 from collections import deque
 from pathlib import Path
 
-from benchmarks.scheduler_rig import LINE, Rig
+from rigs.scheduler import LINE, Rig
 
 SCALE = 32
 BLOCK_SIZE = 512 // SCALE

@@ -22,10 +22,9 @@ import numpy as np
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests import servers
-from tests.e2e import harness, tiny_models
-from tests.e2e.multimodal.support import TEMPLATE, as_url, chat, image
-from tests.e2e.tiers.support import disk
+from rigs import harness, servers, tiny_models
+from rigs.media import TEMPLATE, as_url, chat, image
+from rigs.tiers import disk
 
 OPTIONS = dict(chat_template=TEMPLATE, max_model_len=768, max_num_batched_tokens=256, max_num_seqs=8)
 OPTIONS.update(num_gpu_blocks_override=20, kv_offloading_size=0.01, mm_processor_cache_gb=0.004)

@@ -12,8 +12,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.e2e import harness
-from tests.e2e.tiers.support import count, disk, reset, settle, start
+from rigs import harness
+from rigs.tiers import count, disk, reset, settle, start
 
 OPTIONS = dict(max_model_len=4200, max_num_batched_tokens=2048, max_num_seqs=4, num_gpu_blocks_override=48)
 TOKENS, ROUNDS = 4096, 100

@@ -16,9 +16,9 @@ from pathlib import Path
 
 import psutil
 
-from vllm_ascend_cache.tiers.disk import DiskStore
-from vllm_ascend_cache.tiers.disk_index import transaction
-from vllm_ascend_cache.tiers.entry import Identity
+from vllm_ascend_cache.storage.disk import DiskStore
+from vllm_ascend_cache.storage.disk_index import transaction
+from vllm_ascend_cache.storage.format import StorageKey
 
 
 def fill(store: DiskStore, start: int, stop: int) -> None:
@@ -33,7 +33,7 @@ def seconds_to_open(directory: Path) -> float:
     """As an engine does it, up to its first write."""
     started, store = time.perf_counter(), DiskStore(directory, 1 << 50)
     store.maintain()
-    store.write(Identity(bytes(32), store.epoch(bytes(32)), os.urandom(8)), [memoryview(bytes(4096))])
+    store.write(StorageKey(bytes(32), store.epoch(bytes(32)), os.urandom(8)), [memoryview(bytes(4096))])
     return time.perf_counter() - started
 
 

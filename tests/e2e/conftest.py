@@ -2,8 +2,8 @@ import logging
 
 import pytest
 
-from tests.e2e import tiny_models
-from tests.e2e.harness import BASE_OPTIONS, LINE
+from rigs import tiny_models
+from rigs.harness import BASE_OPTIONS, LINE
 from vllm_ascend_cache import settings
 
 

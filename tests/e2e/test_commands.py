@@ -7,9 +7,8 @@ import sys
 
 import pytest
 
-from tests import servers
-from tests.e2e import harness
-from tests.e2e.harness import EXAMPLES, LINE
+from rigs import harness, servers
+from rigs.harness import EXAMPLES, LINE
 
 
 @pytest.fixture

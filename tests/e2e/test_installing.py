@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.e2e import harness
+from rigs import harness
 
 pytestmark = pytest.mark.line("0.23")
 

@@ -8,11 +8,11 @@ from unittest import mock
 
 import pytest
 
-from tests.e2e.harness import BASE_OPTIONS, LINE
+from rigs.harness import BASE_OPTIONS, LINE
 from vllm_ascend_cache import plugin, settings
-from vllm_ascend_cache.adapters import host
+from vllm_ascend_cache.adapters import versions
 
-OUR_WORKER = f"{host.adapter_package(LINE)}.worker.Worker"
+OUR_WORKER = f"{versions.adapter_package(LINE)}.worker.Worker"
 STOCK_WORKER = "vllm_ascend._310p.worker_310p.NPUWorker310"
 
 
@@ -79,7 +79,7 @@ def test_a_misspelt_setting_gets_a_suggestion(configure):
 
 
 def test_an_unsupported_version_warns_once_and_fails_only_if_a_feature_was_asked_for(configure):
-    with mock.patch.object(host, "versions", return_value={"vllm": "0.99.0", "vllm-ascend": "0.99.0"}):
+    with mock.patch.object(versions, "versions", return_value={"vllm": "0.99.0", "vllm-ascend": "0.99.0"}):
         config, (warning,) = configure()
         assert is_stock(config) and "vllm 0.99.0" in warning and "0.23" in warning
         with pytest.raises(settings.SettingError, match=r"VLLM_ASCEND_CACHE_DECODE_RESERVE cannot take effect.*0\.99"):

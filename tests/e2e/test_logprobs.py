@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from tests.e2e import harness, lookup, workloads
-from tests.ut.sampling_support import reference
+from rigs import harness, lookup
+from rigs.sampling import reference
+from tests.e2e import workloads
 
 FILTERS = dict(temperature=0.5, top_k=6)
 # `test_serve` and `test_speculation` run the other two modes in every test run.

@@ -7,11 +7,10 @@ import httpx
 import pytest
 import yaml
 
-from tests import servers
-from tests.e2e import harness
-from tests.e2e.multimodal.support import TEMPLATE, as_url, chat, image
-from tests.e2e.tiers.support import disk
-from tests.waiting import wait_until
+from rigs import harness, servers
+from rigs.media import TEMPLATE, as_url, chat, image
+from rigs.tiers import disk
+from rigs.waiting import wait_until
 
 MONITORING = harness.EXAMPLES / "monitoring"
 PANELS = json.loads((MONITORING / "dashboard.json").read_text())["panels"]

@@ -7,7 +7,8 @@ import re
 
 import pytest
 
-from tests.e2e import harness, lookup, workloads
+from rigs import harness, lookup
+from tests.e2e import workloads
 
 ROOMY = dict(async_scheduling=False)
 # Sixteen requests need up to 32 blocks. With no reserve, they are let in and then preempted.
@@ -160,7 +161,7 @@ def stock(lookup_model, tmp_path_factory):
 
 
 class TestStock:
-    """The same workloads see the faults that the plugin mends."""
+    """The same workloads see the faults that the plugin fixes."""
 
     def test_nothing_of_ours_runs(self, stock):
         assert "vllm_ascend_cache" not in str(stock.probe("classes"))

@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers as hf
 
-from tests.e2e import harness, lookup
+from rigs import harness, lookup
 
 STORY = "The lighthouse keeper climbed the stairs every night, lit the lamp and wrote down the ships he saw. "
 CHAT = [{"role": "user", "content": "Name a colour."}]

@@ -7,8 +7,9 @@ import pytest
 import torch
 import transformers as hf
 
-from tests.e2e import harness, lookup, workloads
-from tests.e2e.tiny_models import HYBRID_OPTIONS
+from rigs import harness, lookup
+from rigs.tiny_models import HYBRID_OPTIONS
+from tests.e2e import workloads
 
 MTP = HYBRID_OPTIONS | dict(enable_prefix_caching=True, max_num_batched_tokens=320, num_gpu_blocks_override=400)
 NGRAM = dict(method="ngram", num_speculative_tokens=3, prompt_lookup_min=1, prompt_lookup_max=2)

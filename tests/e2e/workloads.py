@@ -2,7 +2,7 @@
 
 import random
 
-from tests.e2e.lookup import TABLE, VOCAB
+from rigs.lookup import TABLE, VOCAB
 
 FILTERS = [{}, dict(temperature=0.7, top_k=20, top_p=0.8), dict(top_p=0.9), dict(temperature=1.5, top_k=50)]
 

@@ -4,7 +4,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch_npu import simulation
 
-from vllm_ascend_cache.cli import doctor_device
+from vllm_ascend_cache.cli.doctor import device
 
 
 class WrongCumsum(TorchDispatchMode):
@@ -14,11 +14,11 @@ class WrongCumsum(TorchDispatchMode):
 
 
 def test_a_wrong_operator_is_named():
-    with WrongCumsum(), doctor_device._BesideTheCpu() as compared:
-        doctor_device._sample(torch.device("npu:0"))
+    with WrongCumsum(), device._BesideTheCpu() as compared:
+        device._sample(torch.device("npu:0"))
     assert [name for name, agrees in compared.agrees.items() if not agrees] == ["cumsum"]
 
 
 def test_saturating_arithmetic_is_no_fault():
     with simulation.saturating():
-        assert "agree" in doctor_device._operators() and "on the CPU" in doctor_device._sampler()
+        assert "agree" in device._operators() and "on the CPU" in device._sampler()

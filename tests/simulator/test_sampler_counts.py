@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch_npu import simulation
 
-from tests.ut.sampling_support import core, noise_logits, row
+from rigs.sampling import core, noise_logits, row
 
 VOCAB = 151_936
 TOP_K_AND_P, TOP_P = dict(top_k=20, top_p=0.8), dict(top_p=0.9)

@@ -6,15 +6,15 @@ from pathlib import Path
 
 import pytest
 
-from tests import servers
-from tests.ut.tier_support import NAMESPACE, Engine, chain, identity, payload, reads_back
-from tests.waiting import wait_until
+from rigs import servers
+from rigs.waiting import wait_until
+from tests.ut.kv_offload.support import NAMESPACE, Engine, chain, identity, payload, reads_back
 from vllm_ascend_cache import settings
 from vllm_ascend_cache.cli.main import main
-from vllm_ascend_cache.tiers import backings
-from vllm_ascend_cache.tiers.disk import DiskStore
-from vllm_ascend_cache.tiers.entry import Damaged
-from vllm_ascend_cache.tiers.valkey_store import PREFIX, ValkeyStore
+from vllm_ascend_cache.kv_offload import tier_specs
+from vllm_ascend_cache.storage.disk import DiskStore
+from vllm_ascend_cache.storage.format import Damaged
+from vllm_ascend_cache.storage.valkey import PREFIX, ValkeyStore
 
 A = chain("a", 6)
 MIB = 1 << 20
@@ -36,7 +36,7 @@ def publish(url, hashes):
 
 
 def check(url):
-    backings.check(settings.parse({"VLLM_ASCEND_CACHE_STORE_URL": url}))
+    tier_specs.check(settings.parse({"VLLM_ASCEND_CACHE_STORE_URL": url}))
 
 
 @pytest.fixture

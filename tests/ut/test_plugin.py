@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 
-from vllm_ascend_cache.adapters import host
+from vllm_ascend_cache.adapters import versions
 
 REGISTER = """
 import sys
@@ -23,7 +23,10 @@ def test_elsewhere_nothing_heavy_is_imported(tmp_path, build_info):
     if build_info:
         (tmp_path / "vllm_ascend").mkdir()
         (tmp_path / "vllm_ascend" / "_build_info.py").write_text(build_info)
-    environment = {"PYTHONPATH": f"{tmp_path}:{Path(host.__file__).parents[2]}", "VLLM_ASCEND_CACHE_ENABLE": "nonsense"}
+    environment = {
+        "PYTHONPATH": f"{tmp_path}:{Path(versions.__file__).parents[2]}",
+        "VLLM_ASCEND_CACHE_ENABLE": "nonsense",
+    }
     done = subprocess.run([sys.executable, "-BSc", REGISTER], env=environment, capture_output=True, text=True)
     assert set(done.stdout.split()) - {"vllm_ascend"} == {"vllm_ascend_cache"} and not done.stderr
 
@@ -31,7 +34,7 @@ def test_elsewhere_nothing_heavy_is_imported(tmp_path, build_info):
 @pytest.mark.parametrize("name, value", [("__device_type__", "_310P"), ("__soc_version__", "ascend310p3")])
 def test_a_310p_build_is_recognised(name, value):
     with mock.patch.dict(sys.modules, {"vllm_ascend._build_info": type("BuildInfo", (), {name: value})}):
-        assert host.is_310p()
+        assert versions.is_310p()
 
 
 @pytest.mark.parametrize(
@@ -46,4 +49,4 @@ def test_a_310p_build_is_recognised(name, value):
 )
 def test_release_lines(vllm, ascend, line):
     with mock.patch("importlib.metadata.version", {"vllm": vllm, "vllm-ascend": ascend}.get):
-        assert host.release_line() == line
+        assert versions.release_line() == line

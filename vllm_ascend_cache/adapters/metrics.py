@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 
 from prometheus_client import REGISTRY
 
-from vllm_ascend_cache.metrics import INVALID_ROWS, Page, PageCollector, Publisher, Series
+from vllm_ascend_cache.metrics.publishing import Page, PageCollector, Publisher
+from vllm_ascend_cache.metrics.series import INVALID_ROWS, Series
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from vllm_ascend_cache.adapters import blocks
+from vllm_ascend_cache.adapters import scheduler
 
 if TYPE_CHECKING:
     from vllm import SamplingParams
@@ -32,7 +32,7 @@ def _checking(validate: Callable[..., Any]) -> Callable[..., Any]:
             for option, problem in _problems(params, processor.vllm_config, processor.tokenizer is not None):
                 raise VLLMValidationError(f"{option} {problem}.", parameter=option)
         try:
-            blocks.check_request(params)
+            scheduler.check_request(params)
         except ValueError as error:
             raise VLLMValidationError(str(error), parameter="vllm_xargs") from None
         return validate(processor, params, *args, **kwargs)

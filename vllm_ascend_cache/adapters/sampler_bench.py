@@ -6,7 +6,7 @@ from importlib import import_module
 import torch
 
 from vllm_ascend_cache import settings
-from vllm_ascend_cache.adapters import diagnosis, host
+from vllm_ascend_cache.adapters import diagnosis, versions
 from vllm_ascend_cache.sampling.core import SamplerCore
 from vllm_ascend_cache.sampling.rows import Options, Row
 
@@ -18,7 +18,7 @@ class Samplers:
     """Without a supported vllm-ascend for the 310P there is only our core, on a GPU or else the CPU."""
 
     def __init__(self) -> None:
-        self.line = host.release_line() if host.is_310p() else None
+        self.line = versions.release_line() if versions.is_310p() else None
         if self.line:
             self.device, self.device_name = diagnosis.first_npu()
         elif torch.cuda.is_available():
@@ -34,7 +34,9 @@ class Samplers:
 
             given = {name: getattr(filters, name) for name in ("temperature", "top_k", "top_p")}
             requests = [SamplingParams(seed=seed, **given) for seed in range(batch)]
-            return import_module(f"{host.adapter_package(self.line)}.bench").calls(core, requests, vocab, self.device)
+            return import_module(f"{versions.adapter_package(self.line)}.bench").calls(
+                core, requests, vocab, self.device
+            )
 
         rows = [Row(filters, torch.Generator().manual_seed(seed), 0) for seed in range(batch)]
         return lambda logits: core.sample(logits, rows).tokens, None

@@ -4,13 +4,13 @@ from importlib import import_module
 
 import torch
 
-from vllm_ascend_cache.tiers.copier import FRACTAL_NZ, KVTensors
-from vllm_ascend_cache.tiers.layout import Layout
+from vllm_ascend_cache.kv_offload.layout import SlotLayout
+from vllm_ascend_cache.kv_offload.worker.copier import FRACTAL_NZ, KVTensors
 
 LAYERS, HEADS, HEAD_SIZE, BLOCK_SIZE = 36, 8, 128, 128
 _LANE_BYTES = HEADS * HEAD_SIZE * BLOCK_SIZE * 2
 BLOCK_BYTES = 2 * LAYERS * _LANE_BYTES
-LAYOUT = Layout(BLOCK_SIZE, _LANE_BYTES, (BLOCK_BYTES,))
+LAYOUT = SlotLayout(BLOCK_SIZE, _LANE_BYTES, (BLOCK_BYTES,))
 
 
 def attention(device: torch.device, num_blocks: int, layers: int = LAYERS) -> list[torch.Tensor]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from vllm_ascend_cache.tiers.store import Store
+    from vllm_ascend_cache.storage.base import StorageBackend
 
 _ACTIONS = {
     "stats": "count the entries and their bytes",
@@ -42,10 +42,10 @@ def run(args: argparse.Namespace) -> int:
     return 1 if result.get("damaged") else 0
 
 
-def _open(place: str | None) -> "Store":
+def _open(place: str | None) -> "StorageBackend":
     from vllm_ascend_cache import settings
-    from vllm_ascend_cache.tiers import backings
-    from vllm_ascend_cache.tiers.disk import SUBDIRECTORY, DiskStore
+    from vllm_ascend_cache.kv_offload import tier_specs
+    from vllm_ascend_cache.storage.disk import SUBDIRECTORY, DiskStore
 
     if place is None:
         variables = [settings.variable(name) for name in ("disk_dir", "store_url")]
@@ -54,7 +54,7 @@ def _open(place: str | None) -> "Store":
         (place,) = places
     if "://" in place:
         timeout = settings.variable("tier_timeout")
-        return backings.open_url(place, settings.parse({timeout: os.getenv(timeout, "")}))
+        return tier_specs.open_url(place, settings.parse({timeout: os.getenv(timeout, "")}))
     directory = Path(place).expanduser().absolute()
     store = DiskStore(directory.parent if directory.name == SUBDIRECTORY else directory)
     if not store.root.is_dir():
@@ -62,10 +62,10 @@ def _open(place: str | None) -> "Store":
     return store
 
 
-def _act(store: "Store", action: str) -> tuple[dict[str, Any], str]:
+def _act(store: "StorageBackend", action: str) -> tuple[dict[str, Any], str]:
     from tqdm import tqdm
 
-    from vllm_ascend_cache.tiers.memory import gib
+    from vllm_ascend_cache.common.sizes import gib
 
     if action != "verify":
         count, size = store.usage() if action == "stats" else store.clear()

@@ -4,8 +4,8 @@ import threading
 from collections.abc import Callable, Iterable, Mapping
 from typing import Generic, TypeVar
 
-from vllm_ascend_cache.blocks.retention import RetentionPolicy
-from vllm_ascend_cache.meter import Meter
+from vllm_ascend_cache.eviction import RetentionPolicy
+from vllm_ascend_cache.metrics.group import MetricGroup
 
 Value = TypeVar("Value")
 
@@ -13,11 +13,11 @@ Value = TypeVar("Value")
 class MemoryCache(Generic[Value]):
     """Holds at most `budget` bytes, and evicts the least recently used. Any thread may call it."""
 
-    def __init__(self, budget: int, size_of: Callable[[Value], int], meter: Meter | None = None) -> None:
+    def __init__(self, budget: int, size_of: Callable[[Value], int], metrics: MetricGroup | None = None) -> None:
         self.budget = budget
         self.num_bytes = 0
         self._size_of = size_of
-        self._meter = meter
+        self._metrics = metrics
         self._items: dict[str, tuple[Value, int]] = {}
         self._policy: RetentionPolicy[str] = RetentionPolicy("lru", 1)
         self._lock = threading.Lock()
@@ -58,6 +58,6 @@ class MemoryCache(Generic[Value]):
         self._policy.release(keys)
 
     def _report(self, num_evicted: int) -> None:
-        if self._meter:
-            self._meter.add(evictions=num_evicted)
-            self._meter.set(bytes=self.num_bytes)
+        if self._metrics:
+            self._metrics.add(evictions=num_evicted)
+            self._metrics.set(bytes=self.num_bytes)

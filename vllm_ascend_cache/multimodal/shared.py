@@ -8,9 +8,9 @@ from pathlib import Path
 
 from blake3 import blake3
 
-from vllm_ascend_cache.meter import Meter
-from vllm_ascend_cache.tiers.disk import DiskStore, TooLarge
-from vllm_ascend_cache.tiers.entry import Damaged, Identity
+from vllm_ascend_cache.metrics.group import MetricGroup
+from vllm_ascend_cache.storage.disk import DiskStore, TooLarge
+from vllm_ascend_cache.storage.format import Damaged, StorageKey
 
 logger = logging.getLogger("vllm.ascend_cache")
 
@@ -18,10 +18,10 @@ logger = logging.getLogger("vllm.ascend_cache")
 class SharedCache:
     """Holds at most `budget` bytes between all its users, and evicts the least recently used. A failure is a miss."""
 
-    def __init__(self, directory: Path, budget: int, namespace: bytes, meter: Meter) -> None:
+    def __init__(self, directory: Path, budget: int, namespace: bytes, metrics: MetricGroup) -> None:
         self._store = DiskStore(directory, budget)
         self._namespace = namespace
-        self._meter = meter
+        self._metrics = metrics
         self._has_warned = False
         self._is_stale = False
         # The last call of `put_later`.
@@ -58,7 +58,7 @@ class SharedCache:
                 with self._forgiving():
                     evicted += self._store.write(identity, items[key])
             self._report()
-        self._meter.add(evictions=len(evicted))
+        self._metrics.add(evictions=len(evicted))
         return evicted
 
     def put_later(self, key: str, payload: Sequence[memoryview]) -> None:
@@ -82,17 +82,17 @@ class SharedCache:
             self._store.remove_retired()
             self._report()
 
-    def _identities(self, keys: Iterable[str]) -> dict[str, Identity]:
+    def _identities(self, keys: Iterable[str]) -> dict[str, StorageKey]:
         if self._is_stale:
             self._store.renew_epoch(self._namespace)
             self._is_stale = False
         epoch = self._store.epoch(self._namespace)
         return {
-            key: Identity(self._namespace, epoch, blake3(key.encode(errors="surrogatepass")).digest()) for key in keys
+            key: StorageKey(self._namespace, epoch, blake3(key.encode(errors="surrogatepass")).digest()) for key in keys
         }
 
     def _report(self) -> None:
-        self._meter.set(bytes=self._store.maintain().num_bytes)
+        self._metrics.set(bytes=self._store.maintain().num_bytes)
 
     @contextmanager
     def _forgiving(self) -> Iterator[None]:

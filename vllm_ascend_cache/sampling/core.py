@@ -13,7 +13,7 @@ from vllm_ascend_cache.sampling.cutoff import Limits, find_cutoffs, limits_of
 from vllm_ascend_cache.sampling.generators import GeneratorCache
 from vllm_ascend_cache.sampling.invalid_rows import InvalidRows
 from vllm_ascend_cache.sampling.logprobs import Logprobs, as_values, sample_logprobs, wants_logprobs
-from vllm_ascend_cache.sampling.race import Layout, race
+from vllm_ascend_cache.sampling.race import VocabPartition, race
 from vllm_ascend_cache.sampling.rows import SATURATED, Row
 from vllm_ascend_cache.sampling.transfer import upload, upload_floats
 
@@ -76,24 +76,24 @@ class SamplerCore:
         self, logits: torch.Tensor, rows: Sequence[Row], after_temperature: Processor | None, keep_scores: bool
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """The tokens; and, if `keep_scores`, the scores that they were drawn from."""
-        layout = Layout.of(logits.shape[1])
+        partition = VocabPartition.of(logits.shape[1])
         greedy = [row.is_greedy for row in rows]
         temperatures = np.array([[1.0 if row.is_greedy else row.options.temperature] for row in rows])
-        noise = self.generators.exponentials(rows, layout.groups + layout.width)
+        noise = self.generators.exponentials(rows, partition.groups + partition.width)
         between, within, divisors, *limits = upload_floats(
-            logits.device, *np.hsplit(noise, [layout.groups]), temperatures, *limits_of(rows, layout.vocab)
+            logits.device, *np.hsplit(noise, [partition.groups]), temperatures, *limits_of(rows, partition.vocab)
         )
 
-        scores = layout.pad(logits)
+        scores = partition.pad(logits)
         scores = scores.to(torch.float32, copy=scores is logits).div_(divisors)
         peaks = scores.amax(1, keepdim=True)
         self.invalid_rows.watch(peaks, temperatures)
         _apply_min_p(scores, peaks, rows)
         if after_temperature:
-            scores = layout.pad(after_temperature(scores[:, : layout.vocab].contiguous()))
+            scores = partition.pad(after_temperature(scores[:, : partition.vocab].contiguous()))
 
         weights = scores.softmax(1)
-        cutoffs = find_cutoffs(scores, weights, rows, Limits(*limits), layout, self.full_sort)
+        cutoffs = find_cutoffs(scores, weights, rows, Limits(*limits), partition, self.full_sort)
         if cutoffs is not None and keep_scores:
             dropped = scores < cutoffs
             weights.masked_fill_(dropped, 0)
@@ -101,10 +101,10 @@ class SamplerCore:
         elif cutoffs is not None:
             weights.mul_(scores.ge_(cutoffs))
 
-        tokens = race(weights, between, within, layout)
+        tokens = race(weights, between, within, partition)
         if any(greedy):
             tokens = torch.where(upload(greedy, np.bool_, logits.device), logits.argmax(1), tokens)
-        return tokens.clamp_(0, layout.vocab - 1), scores[:, : layout.vocab]
+        return tokens.clamp_(0, partition.vocab - 1), scores[:, : partition.vocab]
 
 
 def _apply_min_p(scores: torch.Tensor, peaks: torch.Tensor, rows: Sequence[Row]) -> None:

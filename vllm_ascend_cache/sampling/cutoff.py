@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from vllm_ascend_cache.sampling.race import Layout
+from vllm_ascend_cache.sampling.race import VocabPartition
 from vllm_ascend_cache.sampling.rows import Row
 from vllm_ascend_cache.sampling.selection import at_least, best_values
 from vllm_ascend_cache.sampling.transfer import upload
@@ -47,7 +47,12 @@ def limits_of(rows: Sequence[Row], vocab: int) -> list[np.ndarray]:
 
 
 def find_cutoffs(
-    scores: torch.Tensor, weights: torch.Tensor, rows: Sequence[Row], limits: Limits, layout: Layout, full_sort: bool
+    scores: torch.Tensor,
+    weights: torch.Tensor,
+    rows: Sequence[Row],
+    limits: Limits,
+    partition: VocabPartition,
+    full_sort: bool,
 ) -> torch.Tensor | None:
     """[rows, 1], or None if no row is filtered. `scores` is padded, and `weights` is its softmax.
 
@@ -57,8 +62,8 @@ def find_cutoffs(
     by_rank: dict[int, list[int]] = defaultdict(list)
     by_mass = []
     for index, row in enumerate(rows):
-        if count := _top_k(row, layout.vocab):
-            by_rank[next((depth for depth in depths if depth >= count), layout.vocab)].append(index)
+        if count := _top_k(row, partition.vocab):
+            by_rank[next((depth for depth in depths if depth >= count), partition.vocab)].append(index)
         elif row.options.top_p < 1:
             by_mass.append(index)
 
@@ -69,7 +74,7 @@ def find_cutoffs(
         parts.append((indices, _top_k_cutoff(part, depth, last_rank, top_k, top_p if has_top_p else None)))
     if by_mass:
         part, top_p = _take(by_mass, weights, limits.top_p)
-        targets, groups = _survey_nuclei(part, top_p, depths, layout)
+        targets, groups = _survey_nuclei(part, top_p, depths, partition)
         for depth, members in groups.items():
             indices = [by_mass[member] for member in members]
             (part,), (part_targets,) = _take(indices, scores), _take(members, targets)
@@ -94,13 +99,13 @@ def _top_k_cutoff(
 
 
 def _survey_nuclei(
-    weights: torch.Tensor, top_p: torch.Tensor, depths: list[int], layout: Layout
+    weights: torch.Tensor, top_p: torch.Tensor, depths: list[int], partition: VocabPartition
 ) -> tuple[torch.Tensor, dict[int, list[int]]]:
     """The mass of each row's nucleus, in units of its best token; and the rows by the depth that is sure to hold it."""
     count = len(weights)
-    wanted = weights.view(count, layout.groups, -1).sum(2).sum(1, keepdim=True).mul_(top_p)
+    wanted = weights.view(count, partition.groups, -1).sum(2).sum(1, keepdim=True).mul_(top_p)
     if not depths:
-        return wanted / weights.amax(1, keepdim=True), {layout.vocab: list(range(count))}
+        return wanted / weights.amax(1, keepdim=True), {partition.vocab: list(range(count))}
 
     # Any n tokens hold no more than the best n. Frequent tokens have neighbouring ids, so the samples are interleaved.
     leaders = weights.view(count, _STRIDE, -1).amax(1).sort(descending=True).values
@@ -108,7 +113,7 @@ def _survey_nuclei(
     groups = defaultdict(list)
     # A row of NaN is short of nothing, and so takes the cheapest depth.
     for index, short in enumerate((held < wanted).tolist()):
-        groups[[*depths, layout.vocab][sum(short)]].append(index)
+        groups[[*depths, partition.vocab][sum(short)]].append(index)
     return wanted / leaders[:, :1], groups
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from vllm_ascend_cache.sampling.race import Layout
+from vllm_ascend_cache.sampling.race import VocabPartition
 from vllm_ascend_cache.sampling.rows import Row
 from vllm_ascend_cache.sampling.selection import at_least, best_indices
 from vllm_ascend_cache.sampling.transfer import upload
@@ -63,7 +63,7 @@ def _best(values: torch.Tensor, count: int) -> torch.Tensor:
     if not count:
         return values.new_empty((rows, 0), dtype=torch.int64)
     # Padding must lose even to masked tokens, also on a device where -inf is the lowest finite number.
-    padded = Layout.of(vocab).pad(values.clamp(min=-1e38))
+    padded = VocabPartition.of(vocab).pad(values.clamp(min=-1e38))
     return best_indices(padded, min(count, vocab)).clamp(max=vocab - 1)
 
 

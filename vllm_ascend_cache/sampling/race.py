@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 
-class Layout(NamedTuple):
+class VocabPartition(NamedTuple):
     """The vocabulary as `groups` runs of `width` consecutive tokens. Part of the random stream: never change it."""
 
     vocab: int
@@ -19,7 +19,7 @@ class Layout(NamedTuple):
     width: int
 
     @classmethod
-    def of(cls, vocab: int) -> "Layout":
+    def of(cls, vocab: int) -> "VocabPartition":
         """`width` is the smallest power of two, 16 or more, whose square covers the vocabulary."""
         width = max(16, 1 << math.isqrt(vocab - 1).bit_length())
         return cls(vocab, -(-vocab // width), width)
@@ -30,13 +30,13 @@ class Layout(NamedTuple):
         return F.pad(scores, (0, missing), value=value) if missing else scores
 
 
-def race(weights: torch.Tensor, between: torch.Tensor, within: torch.Tensor, layout: Layout) -> torch.Tensor:
+def race(weights: torch.Tensor, between: torch.Tensor, within: torch.Tensor, partition: VocabPartition) -> torch.Tensor:
     """One token for each row, with probability proportional to its weight.
 
     `weights` is padded. `between` [rows, groups] and `within` [rows, width] are exponential noise, finite and above
     zero, so a token of weight zero never beats another. A row of NaN may give an id in the padding.
     """
-    grouped = weights.view(-1, layout.groups, layout.width)
+    grouped = weights.view(-1, partition.groups, partition.width)
     group = grouped.sum(2).div_(between).argmax(1)
-    members = grouped.gather(1, group.view(-1, 1, 1).expand(-1, 1, layout.width)).squeeze(1)
-    return members.div_(within).argmax(1).add_(group, alpha=layout.width)
+    members = grouped.gather(1, group.view(-1, 1, 1).expand(-1, 1, partition.width)).squeeze(1)
+    return members.div_(within).argmax(1).add_(group, alpha=partition.width)

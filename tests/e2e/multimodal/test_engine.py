@@ -2,14 +2,12 @@
 
 import pytest
 
-from tests.e2e import harness
-from tests.e2e.multimodal.support import TEMPLATE, VIDEO, as_users_send_them, chat, image, prompt, video
-from tests.e2e.tiers.support import EXACT, SEEDED, answer_of, ask, count, wipe
+from rigs import harness
+from rigs.media import TEMPLATE, VIDEO, as_users_send_them, chat, image, prompt, video
+from rigs.tiers import EXACT, SEEDED, answer_of, ask, count, wipe
 
 OPTIONS = dict(max_num_batched_tokens=40, max_num_seqs=4, max_model_len=512, num_gpu_blocks_override=16)
-OPTIONS.update(
-    limit_mm_per_prompt={"image": 2, "video": 1}, worker_extension_cls="tests.e2e.multimodal.support.VisionProbe"
-)
+OPTIONS.update(limit_mm_per_prompt={"image": 2, "video": 1}, worker_extension_cls="rigs.media.VisionProbe")
 QUESTIONS = [prompt(text, image(seed)) for text in ("One. " * 9, "Two, ", "And three: " * 5) for seed in range(6)]
 
 

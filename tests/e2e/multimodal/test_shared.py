@@ -14,9 +14,9 @@ import torch
 from prometheus_client.parser import text_string_to_metric_families
 from vllm.renderers import ChatParams, renderer_from_config
 
-from tests.e2e import harness
-from tests.e2e.multimodal.support import TEMPLATE, VIDEO, as_users_send_them, chat, finish_writes, image, prompt, video
-from tests.waiting import wait_until
+from rigs import harness
+from rigs.media import TEMPLATE, VIDEO, as_users_send_them, chat, finish_writes, image, prompt, video
+from rigs.waiting import wait_until
 
 
 @pytest.fixture

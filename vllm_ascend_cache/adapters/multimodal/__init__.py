@@ -8,13 +8,15 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from vllm_ascend_cache import settings
 from vllm_ascend_cache.adapters import metrics
-from vllm_ascend_cache.meter import Meter
-from vllm_ascend_cache.metrics import MEDIA_METRICS, media_series
+from vllm_ascend_cache.common import host_memory
+from vllm_ascend_cache.common.shared_memory import Address
+from vllm_ascend_cache.common.sizes import gib
+from vllm_ascend_cache.common.weight_versions import WeightVersions
+from vllm_ascend_cache.kv_offload import tier_specs
+from vllm_ascend_cache.metrics.group import MetricGroup
+from vllm_ascend_cache.metrics.series import MEDIA_METRICS, media_series
 from vllm_ascend_cache.multimodal import scratch
 from vllm_ascend_cache.settings import SettingError, variable
-from vllm_ascend_cache.shared_memory import Address
-from vllm_ascend_cache.tiers import backings, memory
-from vllm_ascend_cache.tiers.notices import Notices
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -33,15 +35,15 @@ class Plan(NamedTuple):
     # Where the processor cache is, if it is shared.
     directory: str | None
     # Where a worker says that the weights have changed.
-    notices: Address
+    weight_versions: Address
 
 
 def plan_of(config: "VllmConfig") -> Plan | None:
     return getattr(config.observability_config, _PLAN, None)
 
 
-def meter_for(config: "VllmConfig", name: str) -> Meter:
-    return Meter(partial(media_series, name), MEDIA_METRICS, partial(metrics.publisher, config))
+def metrics_for(config: "VllmConfig", name: str) -> MetricGroup:
+    return MetricGroup(partial(media_series, name), MEDIA_METRICS, partial(metrics.publisher, config))
 
 
 def configure(config: "VllmConfig", has_worker: bool) -> tuple[list[str], list[str]]:
@@ -57,7 +59,7 @@ def configure(config: "VllmConfig", has_worker: bool) -> tuple[list[str], list[s
     else:
         encoder_bytes = 0 if obstacles["encoder"] else _encoder_bytes()
         processor = (0, None) if obstacles["processor"] else _place_processor_cache(config)
-        plan = Plan(encoder_bytes, *processor, _notices().address)
+        plan = Plan(encoder_bytes, *processor, _weight_versions().address)
         if parallel._api_process_rank < 0:
             os.environ[_INHERITED] = json.dumps(plan)
     setattr(config.observability_config, _PLAN, plan)
@@ -68,7 +70,7 @@ def configure(config: "VllmConfig", has_worker: bool) -> tuple[list[str], list[s
     from vllm_ascend_cache.adapters.multimodal import renderer
 
     renderer.install()
-    sizes = {"encoder": memory.gib(plan.encoder_bytes), "processor": memory.gib(plan.processor_bytes)}
+    sizes = {"encoder": gib(plan.encoder_bytes), "processor": gib(plan.processor_bytes)}
     sizes["processor"] += f", shared in {plan.directory}" if plan.directory else ""
     active = [f"{name} cache ({size})" for name, size in sizes.items() if not obstacles[name]]
     return active, [f"{name} cache ({obstacle})" for name, obstacle in obstacles.items() if obstacle]
@@ -108,15 +110,15 @@ def _processor_obstacle(config: "VllmConfig") -> str | None:
 
 def _encoder_bytes() -> int:
     if (size := settings.current().encoder_size) is None:
-        return min(_MOST_DEFAULT_ENCODER_BYTES, memory.available()[0] // 8)
-    memory.require(size, variable("encoder_size"))
+        return min(_MOST_DEFAULT_ENCODER_BYTES, host_memory.available()[0] // 8)
+    host_memory.require(size, variable("encoder_size"))
     return int(size)
 
 
 def _place_processor_cache(config: "VllmConfig") -> tuple[int, str | None]:
     wanted = int(config.model_config.multimodal_config.mm_processor_cache_gb * 2**30)
     if directory := settings.current().processor_dir:
-        backings.check_directory(directory, "processor_dir")
+        tier_specs.check_directory(directory, "processor_dir")
     elif config.parallel_config._api_process_count == 1:
         return wanted, None
     else:
@@ -129,5 +131,5 @@ def _place_processor_cache(config: "VllmConfig") -> tuple[int, str | None]:
 
 
 @cache
-def _notices() -> Notices:
-    return Notices.create()
+def _weight_versions() -> WeightVersions:
+    return WeightVersions.create()

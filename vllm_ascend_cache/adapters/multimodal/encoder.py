@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from vllm.distributed import get_tp_group
 
-from vllm_ascend_cache.adapters.multimodal import meter_for, plan_of
+from vllm_ascend_cache.adapters.multimodal import metrics_for, plan_of
+from vllm_ascend_cache.common.weight_versions import WeightVersions
 from vllm_ascend_cache.multimodal.in_memory import MemoryCache
-from vllm_ascend_cache.tiers.notices import Notices
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -28,9 +28,11 @@ class EncoderCache:
     def __init__(self, config: "VllmConfig", budget: int, device: torch.device) -> None:
         self._group = get_tp_group()
         self._device = device
-        self._meter = meter_for(config, "encoder") if self._group.rank_in_group == 0 else None
+        self._metrics = metrics_for(config, "encoder") if self._group.rank_in_group == 0 else None
         ranks = self._group.world_size
-        self.outputs: MemoryCache[torch.Tensor] = MemoryCache(budget, lambda output: ranks * output.nbytes, self._meter)
+        self.outputs: MemoryCache[torch.Tensor] = MemoryCache(
+            budget, lambda output: ranks * output.nbytes, self._metrics
+        )
 
     def run(
         self,
@@ -45,8 +47,8 @@ class EncoderCache:
         wanted = [name for name in dict.fromkeys(wanted) if name not in on_device]
         found = self._on_every_rank(wanted, self.outputs.get_many(wanted))
         on_device.update((name, output.to(self._device)) for name, output in found.items())
-        if self._meter and wanted:
-            self._meter.add(queries=len(wanted), hits=len(found))
+        if self._metrics and wanted:
+            self._metrics.add(queries=len(wanted), hits=len(found))
 
         rest = {r: [i for i in indices if names[r, i].identifier not in found] for r, indices in scheduled.items()}
         result = encode({request: indices for request, indices in rest.items() if indices})
@@ -94,7 +96,7 @@ class EncodingRunner(_Base):
         self._forget_outputs()
         if plan := plan_of(self.vllm_config):
             with suppress(OSError):  # The front end is on another host.
-                Notices(plan.notices).weights_change()
+                WeightVersions(plan.weight_versions).weights_change()
 
     def _forget_outputs(self) -> None:
         if self.host_encoder_cache:

@@ -12,13 +12,13 @@ from vllm.utils.cache import CacheInfo
 from vllm.utils.jsontree import json_iter_leaves
 
 from vllm_ascend_cache import settings
-from vllm_ascend_cache.adapters.multimodal import Plan, codec, meter_for
+from vllm_ascend_cache.adapters.connector.namespace import processor_namespace
+from vllm_ascend_cache.adapters.multimodal import Plan, codec, metrics_for
 from vllm_ascend_cache.adapters.multimodal.codec import Output
-from vllm_ascend_cache.adapters.tiers import identity
+from vllm_ascend_cache.common.weight_versions import WeightVersions
 from vllm_ascend_cache.multimodal import scratch
 from vllm_ascend_cache.multimodal.in_memory import MemoryCache
 from vllm_ascend_cache.multimodal.shared import SharedCache
-from vllm_ascend_cache.tiers.notices import Notices
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -35,19 +35,21 @@ class ProcessorCache(BaseMultiModalProcessorCache):
     """Only what is processed within `serving` is kept: not vLLM's warm-up, nor tensors that a client sent."""
 
     def __init__(self, config: "VllmConfig", plan: Plan) -> None:
-        self._meter = meter_for(config, "processor")
+        self._metrics = metrics_for(config, "processor")
         self._shared = None
         if plan.directory:
             if not settings.current().processor_dir:
                 with suppress(OSError):
                     scratch.use(Path(plan.directory))
-            namespace = identity.processor_namespace(config, codec.VERSION)
-            self._shared = SharedCache(Path(plan.directory), plan.processor_bytes, namespace, self._meter)
+            namespace = processor_namespace(config, codec.VERSION)
+            self._shared = SharedCache(Path(plan.directory), plan.processor_bytes, namespace, self._metrics)
         # Beside a shared cache, it holds only what cannot be turned into bytes.
-        self._own: MemoryCache[Output] = MemoryCache(plan.processor_bytes, _size, None if self._shared else self._meter)
+        self._own: MemoryCache[Output] = MemoryCache(
+            plan.processor_bytes, _size, None if self._shared else self._metrics
+        )
         self._request = _Request()
-        self._notices = Notices(plan.notices)
-        self._num_weight_changes = self._notices.num_weight_changes
+        self._weight_versions = WeightVersions(plan.weight_versions)
+        self._num_weight_changes = self._weight_versions.num_weight_changes
         self._reported = CacheInfo(hits=0, total=0)
         self._has_warned = False
         # vLLM clears the cache once as it starts and once after its warm-up, which must not cost the others theirs.
@@ -56,8 +58,8 @@ class ProcessorCache(BaseMultiModalProcessorCache):
     @contextmanager
     def serving(self) -> Iterator[None]:
         self._num_clears_to_skip, self._has_warmed_up = 0, True
-        if self._notices.num_weight_changes != self._num_weight_changes:
-            self._num_weight_changes = self._notices.num_weight_changes
+        if self._weight_versions.num_weight_changes != self._num_weight_changes:
+            self._num_weight_changes = self._weight_versions.num_weight_changes
             self.clear_cache()
         self._request.outputs = {}
         try:
@@ -76,7 +78,7 @@ class ProcessorCache(BaseMultiModalProcessorCache):
                 with self._forgiving():
                     outputs[key] = codec.decode(payload)
         found = [key in outputs for key in mm_hashes]
-        self._meter.add(queries=len(found), hits=sum(found))
+        self._metrics.add(queries=len(found), hits=sum(found))
         return found
 
     def is_cached_item(self, mm_hash: str) -> bool:
@@ -103,7 +105,7 @@ class ProcessorCache(BaseMultiModalProcessorCache):
             self._shared.clear()
 
     def make_stats(self, *, delta: bool = False) -> CacheInfo:
-        total = CacheInfo(hits=int(self._meter.values["hits"]), total=int(self._meter.values["queries"]))
+        total = CacheInfo(hits=int(self._metrics.values["hits"]), total=int(self._metrics.values["queries"]))
         if not delta:
             return total
         before, self._reported = self._reported, total

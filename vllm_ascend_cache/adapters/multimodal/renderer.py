@@ -8,7 +8,7 @@ from typing import Any
 
 from blake3 import blake3
 
-from vllm_ascend_cache.adapters import host
+from vllm_ascend_cache.adapters import versions
 from vllm_ascend_cache.adapters.multimodal import plan_of
 
 
@@ -17,7 +17,7 @@ def install() -> None:
     from vllm.multimodal.registry import MultiModalRegistry
     from vllm.renderers import base
 
-    owner = MultiModalRegistry if host.release_line() == "0.23" else base
+    owner = MultiModalRegistry if versions.release_line() == "0.23" else base
     owner.processor_cache_from_config = _choosing_ours(owner.processor_cache_from_config)
     renderer = base.BaseRenderer
     renderer._process_multimodal = _as_one_request(renderer._process_multimodal)
@@ -48,7 +48,7 @@ def _as_one_request(process: Callable[..., Any]) -> Callable[..., Any]:
 
 def _with_exact_keys(process: Callable[..., Any]) -> Callable[..., Any]:
     """Works for a coroutine function too, since it only changes an argument."""
-    hashes_files = host.release_line() == "0.23"
+    hashes_files = versions.release_line() == "0.23"
 
     @functools.wraps(process)
     def process_tokens(renderer: Any, prompt: dict[str, Any], **kwargs: Any) -> Any:

@@ -9,13 +9,13 @@ from vllm.v1.kv_offload.base import GPULoadStoreSpec, OffloadingSpec
 from vllm.v1.kv_offload.worker.worker import OffloadingHandler, TransferResult
 
 from vllm_ascend_cache import settings
-from vllm_ascend_cache.adapters.tiers import connector
-from vllm_ascend_cache.adapters.tiers.worker_side import Slots, WorkerSide
-from vllm_ascend_cache.tiers import backings
-from vllm_ascend_cache.tiers.layout import Key
+from vllm_ascend_cache.adapters.connector import base
+from vllm_ascend_cache.adapters.connector.worker_side import Slots, WorkerSide
+from vllm_ascend_cache.kv_offload import tier_specs
+from vllm_ascend_cache.kv_offload.layout import Key
 
 
-class AscendCacheConnector(connector.Connector):
+class AscendCacheConnector(base.Connector):
     prefer_cross_layer_blocks = False
 
     @classmethod
@@ -32,7 +32,7 @@ class AscendCacheConnector(connector.Connector):
         self.connector_worker._register_handlers(side)
 
     def set_xfer_handshake_metadata(self, metadata: Any) -> None:
-        if backings.names(settings.current()):
+        if tier_specs.names(settings.current()):
             # This line's chain of block hashes starts from a random value without it. The engine reads it next.
             os.environ.setdefault("PYTHONHASHSEED", "0")
         super().set_xfer_handshake_metadata(metadata)
@@ -51,7 +51,7 @@ class AscendCacheSpec(OffloadingSpec):
         yield Slots, GPULoadStoreSpec, handler
 
 
-class _Manager(connector.Manager):
+class _Manager(base.Manager):
     def lookup(self, key: Key, req_context: Any) -> bool:
         return self.holds(key, req_context)
 

@@ -1,4 +1,4 @@
-"""Mends for MTP on this line's 310P model runner. Each has a test that fails once upstream no longer needs it."""
+"""Fixes for MTP on this line's 310P model runner. Each has a test that fails once upstream no longer needs it."""
 
 from copy import copy
 from functools import cache
@@ -8,10 +8,10 @@ import torch
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm_ascend._310p.model_runner_310p import NPUModelRunner310
 
-from vllm_ascend_cache.adapters.overrides import overridden
+from vllm_ascend_cache.adapters.patches import overridden
 
 
-class MendedRunner(NPUModelRunner310):
+class RunnerFixes(NPUModelRunner310):
     """With async scheduling, counts of accepted drafts land in the runner's buffer, and stock reads the batch's."""
 
     def initialize_kv_cache(self, kv_cache_config: KVCacheConfig) -> None:

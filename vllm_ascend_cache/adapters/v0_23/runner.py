@@ -11,12 +11,12 @@ from vllm.v1.outputs import SamplerOutput
 from vllm.v1.spec_decode.metadata import SpecDecodeMetadata
 from vllm_ascend.ascend_config import get_ascend_config
 
+from vllm_ascend_cache.adapters.connector.arguments import hiding_ours
+from vllm_ascend_cache.adapters.connector.mixins import TieredRunner
 from vllm_ascend_cache.adapters.multimodal.encoder import EncodingRunner
-from vllm_ascend_cache.adapters.overrides import overridden
+from vllm_ascend_cache.adapters.patches import overridden
 from vllm_ascend_cache.adapters.sampling import Sampling, core_for, seed_new_requests, seeds_for
-from vllm_ascend_cache.adapters.tiers.arguments import hiding_ours
-from vllm_ascend_cache.adapters.tiers.mixins import TieredRunner
-from vllm_ascend_cache.adapters.v0_23.mtp import MendedRunner
+from vllm_ascend_cache.adapters.v0_23.mtp import RunnerFixes
 from vllm_ascend_cache.adapters.v0_23.sampler import Sampler
 from vllm_ascend_cache.adapters.weights import WatchedRunner
 
@@ -28,7 +28,7 @@ def _whole_vocabulary() -> Iterator[None]:
         yield
 
 
-class ModelRunner(EncodingRunner, TieredRunner, WatchedRunner, MendedRunner):
+class ModelRunner(EncodingRunner, TieredRunner, WatchedRunner, RunnerFixes):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.sampler = Sampler(core_for(self.vllm_config))

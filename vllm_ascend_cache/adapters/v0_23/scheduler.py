@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from vllm.v1.request import Request
 
-from vllm_ascend_cache.adapters.overrides import overridden
+from vllm_ascend_cache.adapters.patches import overridden
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.scheduler import Scheduler as _Scheduler
@@ -14,7 +14,7 @@ else:
     _Scheduler = object
 
 
-class SchedulerMends(_Scheduler):
+class SchedulerFixes(_Scheduler):
     _may_end_early: Sequence[Request] = ()
     # Those that a reset preempted in mid-step, and the first step that was scheduled after it.
     _interrupted: frozenset[str] = frozenset()

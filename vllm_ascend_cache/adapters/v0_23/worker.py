@@ -2,7 +2,7 @@
 
 from vllm_ascend._310p import worker_310p
 
-from vllm_ascend_cache.adapters.overrides import overridden
+from vllm_ascend_cache.adapters.patches import overridden
 from vllm_ascend_cache.adapters.v0_23.runner import ModelRunner
 from vllm_ascend_cache.adapters.weights import WatchedWorker
 

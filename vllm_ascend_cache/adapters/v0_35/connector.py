@@ -8,16 +8,16 @@ from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, Mamb
 from vllm.v1.kv_offload import base
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
-from vllm_ascend_cache.adapters.tiers import connector
-from vllm_ascend_cache.adapters.tiers.worker_side import Slots, WorkerSide
-from vllm_ascend_cache.tiers.backings import DISK
-from vllm_ascend_cache.tiers.host import HOST
-from vllm_ascend_cache.tiers.layout import Key
+from vllm_ascend_cache.adapters.connector.base import Connector, Manager
+from vllm_ascend_cache.adapters.connector.worker_side import Slots, WorkerSide
+from vllm_ascend_cache.kv_offload.layout import Key
+from vllm_ascend_cache.kv_offload.scheduler.host import HOST
+from vllm_ascend_cache.kv_offload.tier_specs import DISK
 
 _SOURCES = {HOST: CacheHitSource.HOST, DISK: CacheHitSource.DISK}
 
 
-class AscendCacheConnector(connector.Connector):
+class AscendCacheConnector(Connector):
     # Loads advance only between steps, so a poll would find nothing new.
     supports_transfer_polling = False
 
@@ -48,7 +48,7 @@ class AscendCacheSpec(base.OffloadingSpec):
         return _Worker(self.side)
 
 
-class _Manager(connector.Manager):
+class _Manager(Manager):
     def lookup(self, key: Key, req_context: Any) -> base.LookupResult:
         return base.LookupResult.HIT if self.holds(key, req_context) else base.LookupResult.MISS
 

@@ -10,7 +10,7 @@ from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.sample import prompt_logprob
 from vllm.v1.worker.gpu.states import RequestState
 
-from vllm_ascend_cache.adapters.overrides import overridden
+from vllm_ascend_cache.adapters.patches import overridden
 from vllm_ascend_cache.sampling.logprobs import prompt_logprobs
 from vllm_ascend_cache.sampling.transfer import upload
 

@@ -8,10 +8,10 @@ from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm_ascend._310p.worker.v2.model_runner import NPUModelRunner310V2
 
+from vllm_ascend_cache.adapters.connector.arguments import hiding_ours
+from vllm_ascend_cache.adapters.connector.mixins import TieredRunner
 from vllm_ascend_cache.adapters.multimodal.encoder import EncodingRunner
 from vllm_ascend_cache.adapters.sampling import core_for, seed_new_requests, seeds_for
-from vllm_ascend_cache.adapters.tiers.arguments import hiding_ours
-from vllm_ascend_cache.adapters.tiers.mixins import TieredRunner
 from vllm_ascend_cache.adapters.v0_35.prompt_logprobs import PromptLogprobs
 from vllm_ascend_cache.adapters.v0_35.sampler import DraftVerifier, Sampler
 from vllm_ascend_cache.adapters.weights import WatchedRunner

@@ -1,0 +1,93 @@
+"""What the tiers accept and refuse before a model is loaded."""
+
+from unittest import mock
+
+import pytest
+from vllm.config import KVTransferConfig
+
+from rigs.harness import LINE
+from rigs.tiny_models import HYBRID_OPTIONS
+from vllm_ascend_cache.adapters.connector import namespace
+from vllm_ascend_cache.storage.fingerprint import FileChanged
+
+
+@pytest.fixture
+def disk(tmp_path):
+    return {"DISK_DIR": str(tmp_path / "disk"), "DISK_SIZE": "1 gb"}
+
+
+def test_the_flag_alone_is_enough_for_a_hybrid_model(configure, hybrid_model):
+    config, (line,) = configure(model=hybrid_model, kv_offloading_size=1, **HYBRID_OPTIONS)
+    config.__post_init__()  # As the engine does.
+    assert config.kv_transfer_config.kv_connector == "AscendCacheConnector" and "KV tiers (host)" in line
+    assert config.cache_config.enable_prefix_caching and not config.model_config.multimodal_config.enable_mm_embeds
+
+
+REFUSALS = {
+    "--no-enable-prefix-caching": dict(enable_prefix_caching=False),
+    "your own --worker-cls": dict(worker_cls="mine.Worker"),
+    "your own --scheduler-cls": dict(scheduler_cls="argparse.Namespace"),
+    "--pipeline-parallel-size": dict(pipeline_parallel_size=2),
+    "--prefix-caching-hash-algo xxhash": dict(prefix_caching_hash_algo="xxhash"),
+    "--load-format dummy": dict(load_format="dummy"),
+    "--kv-offloading-size -1": dict(kv_offloading_size=-1),
+    r"--kv-offloading-size 1e\+06 needs .* only": dict(kv_offloading_size=1e6),
+    "your own KV connector": dict(kv_transfer_config=KVTransferConfig("ExampleConnector", kv_role="kv_both")),
+}
+
+
+@pytest.mark.parametrize("cause", REFUSALS)
+def test_what_is_not_proven_is_refused_by_name(configure, disk, cause):
+    with pytest.raises(ValueError, match=cause):
+        configure(disk, **REFUSALS[cause])
+
+
+def test_a_role_needs_somewhere_to_hand_blocks_over(configure, disk):
+    prefill = dict(kv_transfer_config=KVTransferConfig("AscendCacheConnector", kv_role="kv_producer"))
+    with pytest.raises(ValueError, match="kv_producer needs VLLM_ASCEND_CACHE_STORE_URL or"):
+        configure(kv_offloading_size=1, **prefill)
+    config, (line,) = configure(disk, **prefill)
+    config.__post_init__()
+    assert config.kv_transfer_config.kv_role == "kv_producer" and "reserve (not on a prefill instance)" in line
+
+
+def test_a_device_that_shares_the_hosts_ram_is_told_what_helps(configure):
+    with mock.patch("vllm_ascend.utils.is_rc_device", return_value=True):
+        _, (warning, _) = configure(kv_offloading_size=1)
+    assert "only a disk or a store adds" in warning
+
+
+def test_the_guard_stays_for_other_connectors(configure):
+    from importlib import import_module
+
+    config, _ = configure(kv_transfer_config=KVTransferConfig("ExampleConnector", kv_role="kv_both"))
+    runner = import_module(f"vllm_ascend_cache.adapters.v{LINE.replace('.', '_')}.runner").ModelRunner
+    with pytest.raises(Exception, match="KV cache transfer is not supported"):
+        if LINE == "0.23":
+            instance = object.__new__(runner)
+            instance.vllm_config = config
+            instance.initialize_kv_cache_tensors(None)
+        else:
+            runner._validate_config(config)
+
+
+def test_the_namespace_follows_what_decides_the_kv_and_nothing_else(configure, disk, lookup_model, tmp_path):
+    import shutil
+
+    def differences(model, tensors=(), ranks=1, **options):
+        config, _ = configure(disk, model, skip_tokenizer_init=True, **options)
+        parts = namespace.describe(config, list(tensors), ranks)
+        return [name for name in parts if parts[name] != first.setdefault(name, parts[name])]
+
+    first, copy = {}, shutil.copytree(lookup_model, tmp_path / "elsewhere")
+    assert differences(lookup_model) == differences(copy, max_num_seqs=3, max_model_len=512, seed=5) == []
+    assert differences(copy, hf_overrides={"rms_norm_eps": 1e-3}) == ["configuration"]
+    assert differences(copy, tensors=[["other"]], ranks=2) == ["ranks", "block layout"]
+
+    config, _ = configure(disk, copy, skip_tokenizer_init=True)
+    with (copy / "model.safetensors").open("r+b") as file:
+        file.seek(-1, 2)
+        file.write(b"\x01")
+    with pytest.raises(FileChanged, match="while it was loading"):
+        namespace.describe(config, [], 1)
+    assert differences(copy) == ["weights"]

@@ -1,0 +1,38 @@
+from math import inf, nan
+
+import pytest
+
+from vllm_ascend_cache.eviction.request_priority import parse
+
+
+@pytest.mark.parametrize(
+    ("extra_args", "expected"),
+    [
+        (None, (0, inf)),
+        ({"another_plugins_option": "x"}, (0, inf)),
+        ({"cache_priority": None, "cache_ttl": None}, (0, inf)),
+        ({"cache_priority": 100}, (100, inf)),
+        ({"cache_priority": 7.0, "cache_ttl": 0.5}, (7, 0.5)),
+        ({"cache_ttl": 0}, (0, 0)),
+    ],
+)
+def test_good_values_are_read(extra_args, expected):
+    assert parse(extra_args) == expected
+
+
+@pytest.mark.parametrize("value", [-1, nan, inf, 10**400, True, "5", "", [5], {}, "x" * 10_000], ids=type)
+@pytest.mark.parametrize("name", ["cache_priority", "cache_ttl"])
+def test_a_bad_value_is_refused_briefly_by_name(name, value):
+    with pytest.raises(ValueError, match=f"^{name} must be .{{10,100}}$"):
+        parse({name: value})
+
+
+@pytest.mark.parametrize("value", [101, 0.5])
+def test_a_priority_is_a_whole_number_up_to_100(value):
+    with pytest.raises(ValueError, match="whole number from 0 to 100"):
+        parse({"cache_priority": value})
+
+
+def test_the_operators_limits_only_lower():
+    assert parse({"cache_priority": 90}).limited_to(50, 60) == (50, 60)
+    assert parse({"cache_priority": 10, "cache_ttl": 5}).limited_to(50, 60) == (10, 5)

@@ -1,0 +1,68 @@
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.ut.kv_offload.support import NAMESPACE, identity, payload, reads_back
+from vllm_ascend_cache.storage.disk import DiskStore
+from vllm_ascend_cache.storage.format import BLAKE3, HEADER_BYTES, XXH3, Damaged, header_for, verify_is
+
+BLOCK = identity(0)
+WHOLE = header_for(BLOCK, payload(BLOCK)) + b"".join(payload(BLOCK))
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
+
+
+def check(data, expected=BLOCK):
+    verify_is(expected, data[:HEADER_BYTES], [data[HEADER_BYTES:]])
+
+
+def test_a_whole_entry_passes_only_as_itself():
+    check(WHOLE)
+    for other in (identity(1), identity(0, epoch=b"e" * 16), identity(0, namespace=bytes(32))):
+        with pytest.raises(Damaged, match="another block"):
+            check(WHOLE, other)
+
+
+@pytest.mark.parametrize("kind", [BLAKE3, XXH3])
+def test_no_flipped_bit_passes(kind, monkeypatch):
+    monkeypatch.setattr("vllm_ascend_cache.storage.format.CHECKSUM", kind)
+    check(whole := header_for(BLOCK, payload(BLOCK)) + b"".join(payload(BLOCK)))
+    for position in range(len(whole)):
+        data = bytearray(whole)
+        data[position] ^= 1 << position % 8
+        with pytest.raises(Damaged):
+            check(bytes(data))
+
+
+@seeded
+@given(st.integers(0, 140) | st.integers(0, len(WHOLE)), st.integers(0, 40) | st.just(10**5), st.binary(max_size=40))
+def test_fuzzed_bytes_are_damage_and_nothing_worse(start, length, replacement):
+    data = WHOLE[:start] + replacement + WHOLE[start + length :]
+    if data != WHOLE:
+        with pytest.raises(Damaged):
+            check(data)
+
+
+@pytest.fixture
+def store(tmp_path):
+    shutil.copytree(Path(__file__).parents[1] / "fixtures/disk-v1", tmp_path, dirs_exist_ok=True)
+    return DiskStore(tmp_path, 1 << 20)
+
+
+def test_without_xxhash_its_entries_are_missed_and_left_alone(store, monkeypatch):
+    monkeypatch.setitem(sys.modules, "xxhash", None)
+    blake, xxh = (identity(number, store.epoch(NAMESPACE)) for number in range(2))
+    for read in (lambda: store.read(xxh), lambda: list(store.verify())):
+        with pytest.raises(OSError, match="pip install xxhash"):
+            read()
+    assert store.read(blake) and store.contains([xxh]) == [True]
+
+
+def test_a_directory_of_format_version_1_opens_whole(store):
+    epoch = store.epoch(NAMESPACE)
+    assert store.maintain() == (2, 2 * 8192)
+    assert all(reads_back(store, identity(number, epoch), size=64, lane=16) for number in range(2))
+    assert [problem for _, problem in store.verify()] == [None, None]

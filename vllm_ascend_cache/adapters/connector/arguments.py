@@ -1,0 +1,145 @@
+"""From the user's flags and settings to our connector's configuration, or to a refusal that names the cause."""
+
+import functools
+import logging
+import math
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from copy import deepcopy
+from typing import TYPE_CHECKING, Any
+
+from vllm_ascend_cache import settings
+from vllm_ascend_cache.adapters import versions
+from vllm_ascend_cache.adapters.patches import overridden
+from vllm_ascend_cache.common import host_memory
+from vllm_ascend_cache.kv_offload import tier_specs
+from vllm_ascend_cache.settings import SettingError, variable
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.engine.arg_utils import EngineArgs
+
+logger = logging.getLogger("vllm.ascend_cache")
+
+CONNECTOR = "AscendCacheConnector"
+# Without --kv-offloading-size, the host tier only stages blocks for the lower ones.
+_MOST_STAGING_BYTES = 8 << 30
+
+
+def is_ours(config: "VllmConfig") -> bool:
+    return config.kv_transfer_config is not None and config.kv_transfer_config.kv_connector == CONNECTOR
+
+
+def keep_embedding_inputs_off() -> None:
+    """0.35 switches on --enable-mm-embeds for any connector that loads. That trusts clients, and ours has no need."""
+    from vllm.config import VllmConfig
+
+    if resolve := getattr(VllmConfig, "_resolve_mm_embedding_inputs", None):
+
+        @functools.wraps(resolve)
+        def resolve_mm_embedding_inputs(config: "VllmConfig") -> None:
+            with hiding_ours(config):
+                resolve(config)
+
+        VllmConfig._resolve_mm_embedding_inputs = resolve_mm_embedding_inputs
+
+
+def hiding_ours(config: "VllmConfig") -> AbstractContextManager[None]:
+    """Within this, `config` shows any connector but ours."""
+    return overridden(config, "kv_transfer_config", None if is_ours(config) else config.kv_transfer_config)
+
+
+@contextmanager
+def translated(arguments: "EngineArgs", line: str) -> Iterator[None]:
+    """For as long as vLLM reads `arguments`. Left in place, its flag would select the connector for CUDA."""
+    with ExitStack() as stack:
+        for name, value in _changes(arguments, line).items():
+            stack.enter_context(overridden(arguments, name, value))
+        yield
+
+
+def configure(config: "VllmConfig", has_worker: bool, has_scheduler: bool) -> tuple[list[str], list[str]]:
+    """Check a finished configuration. Returns phrases for what is active, and what is idle."""
+    if not is_ours(config):
+        flag = "not with your own KV connector" if config.kv_transfer_config else "need --kv-offloading-size"
+        return [], [f"KV tiers ({flag})"]
+    from vllm_ascend.utils import is_rc_device
+
+    from vllm_ascend_cache.adapters.connector import namespace
+
+    lower = tier_specs.names(settings.current())
+    own = {"your own --worker-cls": not has_worker, "your own --scheduler-cls": not has_scheduler}
+    if unproven := [name for name, is_on in (own | _unproven(config, bool(lower))).items() if is_on]:
+        raise SettingError(f"KV tiers cannot be used with {', or with '.join(unproven)}.")
+    if config.model_config.is_hybrid and getattr(config.cache_config, "prefix_cache_retention_interval", None) == 0:
+        # By default 0.35 offers only the state at a prompt's end, and none from which an answer could be resumed.
+        config.cache_config.prefix_cache_retention_interval = None
+    if is_rc_device():
+        logger.warning("This device shares the host's RAM, so only a disk or a store adds to the KV cache's capacity.")
+    if lower:
+        config.kv_transfer_config.kv_connector_extra_config["stamps"] = namespace.stamps_before_loading(config)
+    return [f"KV tiers ({', '.join(['host', *lower])})"], []
+
+
+def _changes(arguments: "EngineArgs", line: str) -> dict[str, Any]:
+    from vllm.config import KVTransferConfig
+
+    options, size = settings.current(), arguments.kv_offloading_size
+    lower = tier_specs.names(options)
+    transfer = deepcopy(arguments.kv_transfer_config) or KVTransferConfig()
+    is_foreign = size is not None and arguments.kv_offloading_backend != "native"
+    if is_foreign or transfer.kv_connector not in (None, CONNECTOR):
+        if lower:
+            raise SettingError(f"The {' and '.join(lower)} settings cannot take effect with your own KV connector.")
+        return {}
+    if size is not None and not 0 <= size < math.inf:
+        raise SettingError(f"--kv-offloading-size {size} is not allowed: use a number of GiB, 0 or more.")
+    if not lower and (transfer.kv_role in ("kv_producer", "kv_consumer") or (transfer.kv_connector and not size)):
+        role = transfer.kv_role
+        raise SettingError(f"{CONNECTOR} as {role} needs {variable('store_url')} or {variable('disk_dir')}.")
+    if not size and not lower:
+        return {"kv_offloading_size": None}
+    if unknown := transfer.kv_connector_extra_config.keys() - {"offload_prompt_only"}:
+        raise SettingError(f"{CONNECTOR} does not take {', '.join(sorted(unknown))} in kv_connector_extra_config.")
+
+    host_bytes = int(size * 2**30) if size else min(_MOST_STAGING_BYTES, host_memory.available()[0] // 4)
+    host_memory.require(host_bytes, f"--kv-offloading-size {size:g}" if size else "The host tier")
+    tier_specs.check(options)
+    module = f"{versions.adapter_package(line)}.connector"
+    transfer.kv_connector, transfer.kv_connector_module_path = CONNECTOR, module
+    transfer.kv_role = transfer.kv_role or "kv_both"
+    # Answers too, so that a preempted request and the next turn of a conversation find them.
+    transfer.kv_connector_extra_config.setdefault("offload_prompt_only", False)
+    transfer.kv_connector_extra_config.update(
+        spec_name="AscendCacheSpec", spec_module_path=module, host_bytes=host_bytes, is_staging=not size
+    )
+    # 0.23 leaves prefix caching off for hybrid models.
+    caching = arguments.enable_prefix_caching is not False
+    return {"kv_offloading_size": None, "kv_transfer_config": transfer, "enable_prefix_caching": caching}
+
+
+def _unproven(config: "VllmConfig", is_persistent: bool) -> dict[str, bool]:
+    """What our tests have not shown to give right answers with tiers, and whether it is on."""
+    parallel, cache, model = config.parallel_config, config.cache_config, config.model_config
+    method = config.speculative_config and config.speculative_config.method
+    sizes = ("pipeline_parallel", "data_parallel", "decode_context_parallel", "prefill_context_parallel")
+    backend, algorithm = parallel.distributed_executor_backend, cache.prefix_caching_hash_algo
+    mode = getattr(cache, "mamba_cache_mode", "align")
+    return {
+        **{f"--{size.replace('_', '-')}-size above 1": getattr(parallel, f"{size}_size") > 1 for size in sizes},
+        "--nnodes above 1": parallel.nnodes > 1,
+        f"--distributed-executor-backend {backend}": backend not in ("uni", "mp"),
+        "--no-enable-prefix-caching": not cache.enable_prefix_caching,
+        "--prefix-match-unit": getattr(cache, "prefix_match_unit", None) is not None,
+        "--kv-sharing-fast-prefill": cache.kv_sharing_fast_prefill,
+        "--enable-sleep-mode": model.enable_sleep_mode,
+        "--disable-hybrid-kv-cache-manager": model.is_hybrid
+        and config.scheduler_config.disable_hybrid_kv_cache_manager,
+        f"--mamba-cache-mode {mode}": model.is_hybrid and mode != "align",
+        f"speculative method {method}": method not in (None, "mtp", "ngram"),
+        "a pooling model": model.runner_type == "pooling",
+        "an encoder-decoder model": model.is_encoder_decoder,
+        # A collision would be a wrong hit, and a store gives one far longer to happen.
+        f"--prefix-caching-hash-algo {algorithm} and a disk or store": is_persistent and "sha256" not in algorithm,
+        "--load-format dummy and a disk or store": is_persistent and config.load_config.load_format == "dummy",
+    }

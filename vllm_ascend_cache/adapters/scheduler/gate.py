@@ -1,0 +1,131 @@
+"""Admission: starts a request only if every started request keeps its decode reserve."""
+
+from collections import Counter
+from typing import Any
+
+from vllm.v1.core.kv_cache_manager import KVCacheBlocks
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.core.single_type_kv_cache_manager import CrossAttentionManager, SingleTypeKVCacheManager
+from vllm.v1.request import Request, RequestStatus
+
+from vllm_ascend_cache.adapters.scheduler.pool import holds_state
+from vllm_ascend_cache.scheduling.admission import DecodeReserve, Group, default_reserve
+
+_RUNNING = RequestStatus.RUNNING
+
+
+class AdmissionGate:
+    """Stands in front of one KV cache manager's `allocate_slots`, and sets its `reserved_blocks`.
+
+    The scheduler stops admitting at the first refusal, so nobody overtakes a refused request, and
+    the reserve is waived once nothing runs. Together these rule out starvation.
+    """
+
+    def __init__(self, scheduler: Scheduler, num_tokens: int | None) -> None:
+        manager = scheduler.kv_cache_manager
+        self._scheduler = scheduler
+        self._pool = manager.block_pool
+        self._allocate_slots = manager.allocate_slots
+        manager.allocate_slots = self.allocate_slots
+
+        if num_tokens is None:
+            # Whoever switches off vLLM's whole-prompt check has asked to overcommit.
+            wanted = scheduler.scheduler_config.scheduler_reserve_full_isl
+            num_tokens = default_reserve(scheduler.block_size) if wanted else 0
+        self._reserve = DecodeReserve(
+            num_tokens,
+            [_group(one, self._pool.num_gpu_blocks) for one in manager.coordinator.single_type_managers],
+            scheduler.max_model_len,
+            scheduler.num_spec_tokens + scheduler.num_lookahead_tokens,
+        )
+        # Admitted, but not running until a connector has loaded their blocks.
+        self._loading: list[Request] = []
+        self._owed: int | None = None
+        self.num_deferred: Counter[str] = Counter()
+        # The head of the queue is refused again in every step, and counts once.
+        self._head_lacked_slot = False
+        self._head_lacking_room: str | None = None
+
+    def new_step_starts(self) -> None:
+        self._owed = None
+
+    def num_reserved_blocks(self) -> int:
+        """The blocks that started requests are promised and do not hold. Takes time for each of them."""
+        if not self._reserve.num_tokens:
+            return 0
+        self._loading = [request for request in self._loading if _holds_blocks_and_waits(request)]
+        return self._reserve.owed_to(self._scheduler.running + self._loading)
+
+    def note_no_slot(self) -> None:
+        if not self._head_lacked_slot:
+            self._head_lacked_slot = True
+            self.num_deferred["slots"] += 1
+
+    def allocate_slots(
+        self, request: Request, num_new_tokens: int, *args: Any, num_lookahead_tokens: int = 0, **kwargs: Any
+    ) -> KVCacheBlocks | None:
+        if request.status is _RUNNING and not args and not kwargs:
+            # The call that every running request makes in every step. Forwarding with ** would slow a step by 5%.
+            return self._allocate_slots(request, num_new_tokens, num_lookahead_tokens=num_lookahead_tokens)
+        kwargs["num_lookahead_tokens"] = num_lookahead_tokens
+        # A request that holds blocks was admitted before. Holding it back could only pin those blocks for longer.
+        if request.status is _RUNNING or request.num_computed_tokens:
+            return self._allocate_slots(request, num_new_tokens, *args, **kwargs)
+        # Some of vllm-ascend's schedulers pass these by position.
+        kwargs.update(zip(("num_new_computed_tokens", "new_computed_blocks"), args, strict=False))
+        return self._admit(request, num_new_tokens, kwargs)
+
+    def _admit(self, request: Request, num_new_tokens: int, kwargs: dict[str, Any]) -> KVCacheBlocks | None:
+        reserved = 0
+        if self._reserve.num_tokens and self._scheduler.running:
+            # Running requests are served first, so within a step only admissions change this sum.
+            if self._owed is None:
+                self._owed = self.num_reserved_blocks()
+            num_slots = num_new_tokens + sum(
+                kwargs.get(name, 0)
+                for name in ("num_new_computed_tokens", "num_external_computed_tokens", "num_lookahead_tokens")
+            )
+            reserved = self._owed + self._reserve.owed_after(request, num_slots)
+            # The scheduler's own figure is for unfinished prefills, which ours includes.
+            kwargs["reserved_blocks"] = max(reserved, kwargs.get("reserved_blocks", 0))
+
+        blocks = self._allocate_slots(request, num_new_tokens, **kwargs)
+        if blocks is None:
+            self._note_no_room(request, kwargs.get("new_computed_blocks"), reserved)
+            return None
+        self._head_lacked_slot, self._head_lacking_room = False, None
+        if self._owed is not None:
+            self._owed += self._reserve.owed_to((request,))
+        if kwargs.get("delay_cache_blocks") and self._reserve.num_tokens:
+            self._loading = [one for one in self._loading if _holds_blocks_and_waits(one)] + [request]
+        return blocks
+
+    def _note_no_room(self, request: Request, hits: KVCacheBlocks | None, reserved: int) -> None:
+        if request.request_id == self._head_lacking_room:
+            return
+        groups = self._reserve.groups
+        tables = hits.blocks if hits is not None else [()] * len(groups)
+        # A hit on an idle block takes it from the free ones.
+        needed = sum(block.ref_cnt == 0 and not block.is_null for table in tables for block in table)
+        for group, table in zip(groups, tables, strict=True):
+            needed += group.growth(len(table) + group.num_draft_blocks, request.num_tokens) + group.num_draft_blocks
+        num_free = self._pool.get_num_free_blocks()
+        # Otherwise vLLM had a reason of its own, such as a state that is still being computed.
+        if needed + reserved > num_free:
+            self._head_lacking_room = request.request_id
+            self.num_deferred["blocks" if needed > num_free else "reserve"] += 1
+
+
+def _holds_blocks_and_waits(request: Request) -> bool:
+    return request.num_computed_tokens > 0 and request.status is not _RUNNING and not request.is_finished()
+
+
+def _group(manager: SingleTypeKVCacheManager, pool_size: int) -> Group:
+    if isinstance(manager, CrossAttentionManager):
+        return Group(manager.block_size, manager.req_to_blocks, max_growth=0)
+    if holds_state(manager):
+        return Group.of_states(manager.block_size, manager.req_to_blocks, manager.num_speculative_blocks)
+    # A sliding window's limit. The name became public in 0.35.
+    name = "max_admission_blocks_per_request"
+    window = getattr(manager, name, None) or getattr(manager, f"_{name}", None)
+    return Group(manager.block_size, manager.req_to_blocks, window or pool_size)

@@ -1,0 +1,255 @@
+"""Puts the retention policy in charge of the device pool's free blocks."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from itertools import chain, zip_longest
+from math import inf
+from operator import attrgetter
+from typing import Any
+
+from vllm.v1.core.kv_cache_manager import KVCacheManager
+from vllm.v1.core.kv_cache_utils import FreeKVCacheBlockQueue, KVCacheBlock, get_block_hash, get_group_id
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SingleTypeKVCacheManager
+from vllm.v1.request import Request
+
+from vllm_ascend_cache.eviction import RetentionPolicy
+
+
+def holds_state(manager: SingleTypeKVCacheManager) -> bool:
+    """Whether a group's blocks are recurrent states. Not by class, because vllm-ascend rebinds `MambaManager`."""
+    return hasattr(manager, "num_speculative_blocks")
+
+
+def forget_uncomputed_blocks(manager: KVCacheManager, request: Request) -> None:
+    """Take out of the prefix cache the blocks that `request` was about to compute.
+
+    vLLM caches a block when it schedules it. Priority scheduling can preempt the request later
+    in the same step, and the next lookup would then hit a block that was never written.
+    """
+    num_computed = request.num_computed_tokens
+    manager.evict_blocks(
+        {
+            block.block_id
+            for group in manager.coordinator.single_type_managers
+            for block in group.req_to_blocks.get(request.request_id, [])[num_computed // group.block_size :]
+            # On 0.35 a hash can cover just the start of a block.
+            if block.block_hash is not None and getattr(block, "block_hash_num_tokens", inf) > num_computed
+        }
+    )
+
+
+class RetentionQueue(FreeKVCacheBlockQueue):
+    """Hands out blank blocks, then spare ones, then the policy's victims.
+
+    A spare block can still be hit but is not worth keeping: a second copy, or one that vLLM has
+    demoted. The linked list still holds every free block, for the code that reads its pointers.
+
+    Only the order of reuse is decided here. Hashes and reference counts stay with vLLM, so no
+    mistake in this class can produce a wrong hit.
+    """
+
+    def __init__(self, manager: KVCacheManager, policy: RetentionPolicy[bytes]) -> None:
+        """Takes over `manager`'s pool, which must not have cached anything yet."""
+        self.policy = policy
+        self.num_spares_evicted = 0
+        # Victims come tail first, and a copier can merge neighbouring blocks only if they ascend.
+        self.sorts_blocks = False
+        self._manager = manager
+        self._pool = pool = manager.block_pool
+        super().__init__(pool.free_block_queue.get_all_free_blocks())
+
+        groups = manager.coordinator.single_type_managers
+        attention = [index for index, group in enumerate(groups) if isinstance(group, FullAttentionManager)]
+        # States follow this group's blocks. In a model with no attention they are ranked like any other block.
+        self._leading_group = attention[:1]
+        self._state_groups = {index for index, group in enumerate(groups) if attention and holds_state(group)}
+        self._forget_contents()
+
+        pool.free_block_queue = self
+        self._pool_touch, pool.touch = pool.touch, self._touch
+        self._pool_cache_full_blocks, pool.cache_full_blocks = pool.cache_full_blocks, self._cache_full_blocks
+        self._pool_reset, pool.reset_prefix_cache = pool.reset_prefix_cache, self._reset_prefix_cache
+
+    @property
+    def num_blank_blocks(self) -> int:
+        return len(self._blank)
+
+    def prioritize(self, request: Request, priority: int, ttl: float) -> None:
+        """Give a priority to every cached block that `request` holds. Its states inherit it."""
+        tables = self._manager.get_blocks(request.request_id).blocks
+        tables = [table for index, table in enumerate(tables) if index not in self._state_groups]
+        blocks = [block for block in chain.from_iterable(zip_longest(*tables)) if block and block.block_hash]
+        self._use([block for block in blocks if self._key_of[block.block_id] is not block.block_hash])
+        self.policy.prioritize([block.block_hash for block in blocks], priority, ttl)
+
+    # What the pool asks of its queue.
+
+    def popleft(self) -> KVCacheBlock:
+        if not self.num_free_blocks:
+            raise ValueError("No free blocks available")
+        return self.popleft_n(1)[0]
+
+    def popleft_n(self, n: int) -> list[KVCacheBlock]:
+        blocks: list[KVCacheBlock] = []
+        while len(blocks) < n and self._blank:
+            blocks.append(self._blank.popitem()[1])
+        while len(blocks) < n and self._spare:
+            blocks.append(self._spare.popitem(last=False)[1])
+            self.num_spares_evicted += 1
+        if len(blocks) < n:
+            blocks += map(self._block_of.pop, self.policy.evict(n - len(blocks)))
+        unlink, key_of = super().remove, self._key_of
+        for block in blocks:
+            unlink(block)
+            key_of[block.block_id] = None
+        if self.sorts_blocks:
+            blocks.sort(key=attrgetter("block_id"))
+        return blocks
+
+    def remove(self, block: KVCacheBlock) -> None:
+        """Every caller goes on to `touch` the block or to put it back, which is when the policy hears of it."""
+        super().remove(block)
+        self._spare.pop(block.block_id, None)
+        if block.block_hash is None:
+            self._blank.pop(block.block_id, None)
+            self._unbind(block)
+
+    def append(self, block: KVCacheBlock) -> None:
+        self.append_n([block])
+
+    def append_n(self, blocks: list[KVCacheBlock]) -> None:
+        cached = self._take_blank(blocks)
+        if not cached:
+            return
+        super().append_n(cached)
+        keys, states = [], []
+        for block in cached:
+            key = block.block_hash
+            if self._state_groups and get_group_id(key) in self._state_groups:
+                states.append(block)
+            elif self._key_of[block.block_id] is key or self._adopt(block):
+                keys.append(key)
+        self.policy.release(keys)
+        for block in states:
+            self._follow_prefix(block)
+
+    def prepend_n(self, blocks: list[KVCacheBlock]) -> None:
+        cached = self._take_blank(blocks)
+        super().append_n(cached)
+        for block in cached:
+            self._make_spare(block)
+
+    def insert_before_cached(self, blocks: list[KVCacheBlock]) -> None:
+        """0.35 demotes the states that a conversation has left behind. A priority overrules that."""
+        for block in blocks:
+            leader = self._leader(block) if block.block_hash else None
+            if leader is not None and self.policy.priority_of(leader.block_hash):
+                self.append_n([block])
+            else:
+                self.prepend_n([block])
+
+    # What the pool does without telling its queue.
+
+    def _touch(self, blocks: Sequence[KVCacheBlock]) -> None:
+        self._pool_touch(blocks)
+        self._use([block for block in blocks if block.block_hash is not None])
+
+    def _cache_full_blocks(
+        self,
+        request: Request,
+        blocks: list[KVCacheBlock],
+        num_cached_blocks: int,
+        num_full_blocks: int,
+        block_size: int,
+        kv_cache_group_id: int,
+        **kwargs: Any,
+    ) -> None:
+        self._pool_cache_full_blocks(
+            request, blocks, num_cached_blocks, num_full_blocks, block_size, kv_cache_group_id, **kwargs
+        )
+        if kv_cache_group_id not in self._state_groups:
+            self._use([block for block in blocks[num_cached_blocks:num_full_blocks] if block.block_hash is not None])
+
+    def _reset_prefix_cache(self) -> bool:
+        if not self._pool_reset():
+            return False
+        self.policy.clear()
+        self._forget_contents()
+        return True
+
+    # Which block stands for which of the policy's keys.
+
+    def _forget_contents(self) -> None:
+        # By block id. The last is reused first.
+        self._blank = {block.block_id: block for block in reversed(self.get_all_free_blocks())}
+        self._spare: OrderedDict[int, KVCacheBlock] = OrderedDict()
+        # Two views of one relation. vLLM may change a block's hash at any time, so the key is kept apart from it.
+        self._block_of: dict[bytes, KVCacheBlock] = {}
+        self._key_of: list[bytes | None] = [None] * self._pool.num_gpu_blocks
+
+    def _use(self, blocks: Sequence[KVCacheBlock]) -> None:
+        if blocks:
+            keys = [block.block_hash for block in blocks]
+            for block, key in zip(blocks, keys, strict=True):
+                if self._key_of[block.block_id] is not key:
+                    self._bind(block, key)
+            self.policy.use(keys)
+
+    def _bind(self, block: KVCacheBlock, key: bytes) -> None:
+        if self._key_of[block.block_id] is not None:
+            self._unbind(block)
+        copy = self._block_of.get(key)
+        if copy is not None:
+            self._key_of[copy.block_id] = None
+            if copy.ref_cnt == 0:
+                self._spare[copy.block_id] = copy
+        self._spare.pop(block.block_id, None)
+        self._block_of[key] = block
+        self._key_of[block.block_id] = key
+
+    def _unbind(self, block: KVCacheBlock) -> None:
+        key = self._key_of[block.block_id]
+        if key is not None:
+            self._key_of[block.block_id] = None
+            del self._block_of[key]
+            self.policy.discard((key,))
+
+    def _adopt(self, block: KVCacheBlock) -> bool:
+        """Let a freed block stand for its hash, unless a copy that is still in use does."""
+        copy = self._block_of.get(block.block_hash)
+        if copy is not None and copy.ref_cnt:
+            self._make_spare(block)
+            return False
+        self._use((block,))
+        return True
+
+    def _make_spare(self, block: KVCacheBlock) -> None:
+        self._unbind(block)
+        self._spare[block.block_id] = block
+
+    def _take_blank(self, blocks: Sequence[KVCacheBlock]) -> list[KVCacheBlock]:
+        """Take in those of these freed blocks that hold nothing, and return the others."""
+        blank = [block for block in blocks if block.block_hash is None]
+        if blank:
+            super().prepend_n(blank)
+            for block in reversed(blank):
+                self._unbind(block)
+                self._blank[block.block_id] = block
+        return [block for block in blocks if block.block_hash is not None]
+
+    def _leader(self, state: KVCacheBlock) -> KVCacheBlock | None:
+        """The last attention block of the prefix that `state` completes."""
+        found = self._pool.get_cached_block(get_block_hash(state.block_hash), self._leading_group)
+        return found[0] if found else None
+
+    def _follow_prefix(self, state: KVCacheBlock) -> None:
+        leader = self._leader(state)
+        if leader is None:
+            self._make_spare(state)
+            return
+        if leader.ref_cnt and leader.block_hash not in self._block_of:
+            # 0.35 also caches partly filled blocks, which `cache_full_blocks` does not see.
+            self._use((leader,))
+        if self._key_of[state.block_id] is not state.block_hash:
+            self._bind(state, state.block_hash)
+        self.policy.follow(state.block_hash, leader.block_hash)

@@ -1,0 +1,61 @@
+"""Chooses the scheduler class: vLLM's or vllm-ascend's own choice, with our mixin."""
+
+from functools import cache
+
+from vllm.config import SchedulerConfig
+
+from vllm_ascend_cache.adapters import versions
+
+
+class AscendCacheSchedulerConfig(SchedulerConfig):
+    """Adds the mixin at the moment that the engine core asks for the class.
+
+    Naming our class in `scheduler_cls` would not last: vllm-ascend writes that field each
+    time a `VllmConfig` is rebuilt, which a worker does while it loads some models. It would
+    also switch off vLLM's own choice between the sync and the async scheduler.
+    """
+
+    has_tiers = False
+
+    def get_scheduler_cls(self) -> type:
+        chosen = super().get_scheduler_cls()
+        return _with_mixins(chosen, self.has_tiers) if _is_upstream(self.scheduler_cls) else chosen
+
+
+class TieredSchedulerConfig(AscendCacheSchedulerConfig):
+    # Not a field, since vLLM refuses to copy a configuration that has an attribute which it does not know.
+    has_tiers = True
+
+
+def install(config: SchedulerConfig, has_tiers: bool) -> str | None:
+    """Make `config` choose our scheduler, or return the reason why it is left alone."""
+    if not _is_upstream(config.scheduler_cls):
+        return "not with your own --scheduler-cls"
+    if type(config) is not SchedulerConfig and not is_installed(config):
+        return f"not with {type(config).__name__}"
+    # In place, because vllm-ascend already holds references to this object.
+    config.__class__ = TieredSchedulerConfig if has_tiers else AscendCacheSchedulerConfig
+    return None
+
+
+def is_installed(config: SchedulerConfig) -> bool:
+    return isinstance(config, AscendCacheSchedulerConfig)
+
+
+@cache
+def _with_mixins(scheduler_cls: type, has_tiers: bool) -> type:
+    from vllm_ascend_cache.adapters.connector.mixins import TieredScheduler
+    from vllm_ascend_cache.adapters.scheduler.block_manager import BlockManagerMixin
+    from vllm_ascend_cache.adapters.v0_23.scheduler import SchedulerFixes
+
+    fixes = (SchedulerFixes,) if versions.release_line() == "0.23" else ()
+    tiers = (TieredScheduler,) if has_tiers else ()
+    bases = (*tiers, *fixes, BlockManagerMixin, scheduler_cls)
+    return type(f"AscendCache{scheduler_cls.__name__}", bases, {"__module__": __name__})
+
+
+def _is_upstream(scheduler_cls: str | type | None) -> bool:
+    if scheduler_cls is None:
+        return True
+    name = scheduler_cls if isinstance(scheduler_cls, str) else scheduler_cls.__module__
+    return name.partition(".")[0] in ("vllm", "vllm_ascend")

@@ -1,1 +1,0 @@
-"""Which KV blocks are admitted and kept. Nothing here knows vLLM."""

@@ -1,0 +1,40 @@
+"""`vllm-ascend-cache doctor`: checks this installation and its device. The output holds no secret."""
+
+import argparse
+import json
+import textwrap
+from typing import Literal, NamedTuple
+
+
+class Finding(NamedTuple):
+    check: str
+    status: Literal["ok", "warning", "failed", "skipped"]
+    detail: str
+    advice: str = ""
+
+
+def add_parser(subparsers: argparse._SubParsersAction) -> None:
+    parser = subparsers.add_parser(
+        "doctor",
+        help="check the installation, the settings and the device",
+        description=__doc__,
+        epilog="Run it with the environment of your server. It exits with 1 if a check failed.",
+    )
+    parser.add_argument("--json", action="store_true", help="print a list of objects in place of the text")
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    from vllm_ascend_cache.cli.doctor import host
+
+    findings = []
+    for finding in host.findings():
+        findings.append(finding)
+        if not args.json:
+            text = "\n".join(filter(None, (finding.detail, finding.advice and f"-> {finding.advice}")))
+            print(
+                f"{finding.status.upper():<8}{finding.check:<18}{textwrap.indent(text, ' ' * 26).lstrip()}", flush=True
+            )
+    if args.json:
+        print(json.dumps([finding._asdict() for finding in findings], indent=2))
+    return int(any(finding.status == "failed" for finding in findings))

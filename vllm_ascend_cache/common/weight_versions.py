@@ -1,0 +1,42 @@
+"""What a worker tells the scheduler at once about its weights. A step's results would come too late for a lookup."""
+
+import os
+import weakref
+
+from vllm_ascend_cache.common import shared_memory
+
+MARK_BYTES = 16
+_NUM_ADAPTERS = 4096
+
+
+class WeightVersions:
+    def __init__(self, address: shared_memory.Address) -> None:
+        self.address = address
+        memory = memoryview(shared_memory.attach(address))
+        self._counter = memory[:8].cast("q")
+        self._marks = memory[MARK_BYTES:]
+
+    @classmethod
+    def create(cls) -> "WeightVersions":
+        descriptor, address = shared_memory.create((1 + _NUM_ADAPTERS) * MARK_BYTES)
+        weight_versions = cls(address)
+        weakref.finalize(weight_versions, os.close, descriptor)
+        return weight_versions
+
+    @property
+    def num_weight_changes(self) -> int:
+        return self._counter[0]
+
+    def weights_change(self) -> None:
+        self._counter[0] += 1
+
+    def adapter_loaded(self, number: int, mark: bytes) -> None:
+        self._cell(number)[:] = mark
+
+    def loaded_adapter(self, number: int) -> bytes | None:
+        """The mark of the files that it was last loaded from. It may be another adapter's, which matches nothing."""
+        mark = bytes(self._cell(number))
+        return mark if any(mark) else None
+
+    def _cell(self, number: int) -> memoryview:
+        return self._marks[(start := number % _NUM_ADAPTERS * MARK_BYTES) : start + MARK_BYTES]

@@ -1,0 +1,80 @@
+"""Consecutive blocks that share a rank, so that most work is done once a run and not once a block."""
+
+from collections import OrderedDict
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Generic
+
+from vllm_ascend_cache.eviction.order import Key
+
+
+@dataclass(slots=True, eq=False)
+class Run(Generic[Key]):
+    """Keys that were released together after about equally many hits, and were not asked for since.
+
+    head [ idle, up to num_idle | evicted, but remembered ] tail
+    """
+
+    keys: list[Key]
+    hits: int
+    kind: int
+    released_at: int
+    # Orders runs as LRU would. `released_at` stands still while everything hits.
+    serial: int
+    num_idle: int
+    # How many keys, from the head, LRU would still hold.
+    num_in_lru: int
+
+    def is_idle(self, key: Key) -> bool:
+        """For one of this run's keys. Few runs are partly evicted, so this seldom searches."""
+        return self.num_idle > 0 and key not in self.keys[self.num_idle :]
+
+    def remove(self, keys: list[Key]) -> tuple[list[Key], int, int]:
+        """Take out some of this run's keys. Returns the evicted ones, how many were idle, and how many LRU held."""
+        count = len(keys)
+        if self.keys[:count] == keys:
+            num_idle, num_in_lru = min(count, self.num_idle), min(count, self.num_in_lru)
+            evicted = keys[num_idle:]
+            del self.keys[:count]
+        else:
+            leaving = set(keys)
+            num_idle = len(leaving.intersection(self.keys[: self.num_idle]))
+            num_in_lru = len(leaving.intersection(self.keys[: self.num_in_lru]))
+            evicted = [key for key in self.keys[self.num_idle :] if key in leaving]
+            self.keys = [key for key in self.keys if key not in leaving]
+        self.num_idle -= num_idle
+        self.num_in_lru -= num_in_lru
+        return evicted, num_idle, num_in_lru
+
+
+class Branches:
+    """Which idle runs continue the prefix that ends at a key. They are useless without it, so they go first.
+
+    A run is only ever attached to a key that is released after it or with it, so there are no cycles.
+    """
+
+    def __init__(self) -> None:
+        self._runs_after: dict[Hashable, OrderedDict[Run, None]] = {}
+        self._parent_of: dict[Run, Hashable] = {}
+
+    def attach(self, run: Run, parent: Hashable) -> None:
+        self.detach(run)
+        self._parent_of[run] = parent
+        self._runs_after.setdefault(parent, OrderedDict())[run] = None
+
+    def detach(self, run: Run) -> None:
+        if run in self._parent_of:
+            parent = self._parent_of.pop(run)
+            del self._runs_after[parent][run]
+            if not self._runs_after[parent]:
+                del self._runs_after[parent]
+
+    def free_end(self, run: Run[Key], limit: int) -> tuple[Run[Key], list[Key]]:
+        """From 1 to `limit` idle keys that nothing continues, tail first, in `run` or in a run that continues it."""
+        while branches := self._runs_after.get(run.keys[run.num_idle - 1]):
+            run = next(iter(branches))
+        keys = run.keys[max(0, run.num_idle - limit) : run.num_idle]
+        keys.reverse()
+        for fork in filter(self._runs_after.__contains__, keys):
+            return run, keys[: keys.index(fork)]
+        return run, keys

@@ -1,0 +1,1 @@
+"""The tiers' state. It lives in the engine core, and only the scheduler's thread changes it."""

@@ -1,0 +1,1 @@
+"""Copies between the device and the host tier. This runs in each worker."""

@@ -1,0 +1,1 @@
+"""Our Prometheus series, and their way from the engine's processes to /metrics."""

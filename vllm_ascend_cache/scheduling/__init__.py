@@ -1,0 +1,1 @@
+"""Admission: when a waiting request may start."""

@@ -1,0 +1,1 @@
+"""Bytes under keys, on a disk or in Valkey. It knows nothing of KV."""

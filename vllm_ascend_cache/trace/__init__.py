@@ -1,0 +1,1 @@
+"""Request traces: recording, reading and replaying them."""
