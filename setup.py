@@ -12,7 +12,18 @@ setup(
     python_requires=">=3.10",
     packages=find_packages(include=["vllm_ascend_cache*"]),
     # vLLM brings all of these, so an install into its image changes nothing else.
-    install_requires=["blake3", "msgspec", "numpy", "prometheus-client", "psutil", "pydantic>=2", "tqdm"],
+    install_requires=[
+        "blake3",
+        "cachetools",
+        "msgspec",
+        "numpy",
+        "prometheus-client",
+        "psutil",
+        "pydantic>=2",
+        "rich",
+        "tqdm",
+        "typing-extensions>=4.5",
+    ],
     # vLLM and vllm-ascend pin different versions of torch, so pip must never be asked to resolve them.
     extras_require={
         "ascend": ["torch", "torch-npu", "vllm", "vllm-ascend"],

@@ -71,7 +71,7 @@ def _sampler(args: argparse.Namespace) -> tuple[list[Any], str]:
     except (OSError, ValueError) as error:
         raise ValueError(f"cannot run --model {args.model!r}: {error}") from None
     cells = sampler.measure(real, args.vocab, args.batch, args.repeats)
-    return cells, sampler.table(cells)
+    return cells, sampler.as_table(cells)
 
 
 def _copies(args: argparse.Namespace) -> tuple[list[Any], str]:
@@ -82,7 +82,7 @@ def _copies(args: argparse.Namespace) -> tuple[list[Any], str]:
     from vllm_ascend_cache.cli.bench import blocks
 
     rows = list(blocks.copies(args.blocks, args.repeats))
-    return rows, blocks.table(rows)
+    return rows, blocks.as_table(rows)
 
 
 def _tiers(args: argparse.Namespace) -> tuple[list[Any], str]:
@@ -94,7 +94,7 @@ def _tiers(args: argparse.Namespace) -> tuple[list[Any], str]:
     from vllm_ascend_cache.cli.bench import blocks
 
     rows = list(blocks.tiers(options, args.blocks, args.repeats))
-    return rows, blocks.table(rows)
+    return rows, blocks.as_table(rows)
 
 
 _SUBJECTS = {"sampler": _sampler, "copies": _copies, "tiers": _tiers}

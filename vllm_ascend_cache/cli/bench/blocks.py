@@ -14,6 +14,7 @@ import numpy as np
 
 from vllm_ascend_cache.adapters import diagnosis
 from vllm_ascend_cache.cli.geometry import BLOCK_BYTES, LAYOUT, attention
+from vllm_ascend_cache.cli.table import table
 from vllm_ascend_cache.eviction import RetentionPolicy
 from vllm_ascend_cache.kv_offload import tier_specs
 from vllm_ascend_cache.kv_offload.layout import key_of
@@ -90,13 +91,14 @@ def tiers(options: Settings, num_blocks: int, repeats: int) -> Iterator[Row]:
         yield _store(options, num_blocks, repeats)
 
 
-def table(rows: Sequence[Row]) -> str:
-    lines = [f"Device: {', '.join(dict.fromkeys(row.device for row in rows))}. Blocks of Qwen3-8B, 18.9 MB each.", ""]
-    lines.append(f"{'Operation':<44}{'Ours GB/s':>10}  {'Beside':<34}{'GB/s':>6}{'Ratio':>8}")
-    for _, operation, ours, baseline, other in rows:
-        beside = f"{other:>6.2f}{ours / other:>8.2f}" if other else "  could not run"
-        lines.append(f"{operation:<44}{ours:>10.2f}  {baseline:<34}{beside}")
-    return "\n".join(lines)
+def as_table(rows: Sequence[Row]) -> str:
+    cells = [
+        {"Operation": operation, "Ours GB/s": f"{ours:.2f}", "Beside": baseline}
+        | ({"GB/s": f"{other:.2f}", "Ratio": f"{ours / other:.2f}"} if other else {"GB/s": "could not run"})
+        for _, operation, ours, baseline, other in rows
+    ]
+    devices = ", ".join(dict.fromkeys(row.device for row in rows))
+    return f"Device: {devices}. Blocks of Qwen3-8B, 18.9 MB each.\n\n{table(cells, left=('Operation', 'Beside'))}"
 
 
 def _disk(directory: Path, num_blocks: int, repeats: int) -> Row:

@@ -10,6 +10,7 @@ from tqdm import tqdm
 
 from vllm_ascend_cache.adapters.sampler_bench import Call, Samplers
 from vllm_ascend_cache.cli.bench.logits import flat_logits, resized
+from vllm_ascend_cache.cli.table import table
 from vllm_ascend_cache.sampling.rows import Options
 
 FILTERS = {
@@ -65,11 +66,13 @@ def quickest_ms(call: Call, logits: torch.Tensor, repeats: int) -> float:
     return 1000 * min(seconds)
 
 
-def table(cells: Sequence[Cell]) -> str:
+def as_table(cells: Sequence[Cell]) -> str:
     stock = f"vllm-ascend {cells[0].line}" if cells[0].line else "none (no supported vllm-ascend for a 310P)"
-    lines = [f"Device: {cells[0].device}. Stock sampler: {stock}.", ""]
-    lines.append("Logits  Vocabulary  Batch  Filters               Ours ms  Stock ms    Gain")
+    rows = []
     for cell in cells:
-        line = f"{cell.logits:<8}{cell.vocab:>10,}{cell.batch:>7}  {cell.filters:<20}{cell.ours_ms:>9.2f}"
-        lines.append(f"{line}{cell.stock_ms:>10.2f}{cell.stock_ms / cell.ours_ms:>7.1f}x" if cell.stock_ms else line)
-    return "\n".join(lines)
+        row = {"Logits": cell.logits, "Vocabulary": f"{cell.vocab:,}", "Batch": str(cell.batch)}
+        row |= {"Filters": cell.filters, "Ours ms": f"{cell.ours_ms:.2f}"}
+        if cell.stock_ms:
+            row |= {"Stock ms": f"{cell.stock_ms:.2f}", "Gain": f"{cell.stock_ms / cell.ours_ms:.1f}x"}
+        rows.append(row)
+    return f"Device: {cells[0].device}. Stock sampler: {stock}.\n\n{table(rows, left=('Logits', 'Filters'))}"

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import msgspec
 
+from vllm_ascend_cache.cli.table import table
+
 PLOT_SUFFIXES = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
 
 
@@ -22,7 +24,7 @@ class Result(msgspec.Struct, omit_defaults=True):
     prefill_seconds_saved: float | None = None
 
 
-def table(results: Sequence[Result]) -> str:
+def as_table(results: Sequence[Result]) -> str:
     lru_hits = {result.blocks: result.hit_tokens for result in results if result.policy == "lru"}
     rows = []
     for result in results:
@@ -35,10 +37,8 @@ def table(results: Sequence[Result]) -> str:
             row["Against LRU"] = f"{result.hit_tokens / baseline:.2f}x" if baseline else "-"
         if result.prefill_seconds_saved is not None:
             row["Prefill saved"] = _duration(result.prefill_seconds_saved)
-        rows.append(list(row.values()))
-    rows.insert(0, list(row))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.rjust, cells, widths)) for cells in rows)
+        rows.append(row)
+    return table(rows)
 
 
 def _duration(seconds: float) -> str:

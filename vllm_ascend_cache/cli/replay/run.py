@@ -12,7 +12,7 @@ import msgspec
 from tqdm import tqdm
 
 from vllm_ascend_cache.cli.replay.model import ASSUMED_TFLOPS, ModelCost, ModelError, model_cost
-from vllm_ascend_cache.cli.replay.report import PLOT_SUFFIXES, Result, plot, table
+from vllm_ascend_cache.cli.replay.report import PLOT_SUFFIXES, Result, as_table, plot
 from vllm_ascend_cache.trace.reader import MAX_TEXT_LENGTH, Trace, TraceError, read_trace
 from vllm_ascend_cache.trace.replay import replay
 
@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
         if args.json:
             print(msgspec.json.format(msgspec.json.encode(results)).decode())
         else:
-            print(*_summary(args, trace, cost), "", table(results), sep="\n")
+            print(*_summary(args, trace, cost), "", as_table(results), sep="\n")
         if args.plot:
             _save_plot(args, results)
     except _Refusal as refusal:
