@@ -5,6 +5,8 @@ from importlib import import_module
 
 import torch
 
+from vllm_ascend_cache.adapters import compat, patches
+
 
 def loading_problem() -> str | None:
     """Load the plugins as vLLM does, and say why ours would not run."""
@@ -15,7 +17,7 @@ def loading_problem() -> str | None:
     load_general_plugins()
     if current_platform.device_name != "npu":
         return f"vLLM chose the platform {current_platform.device_name or 'none'!r}, not vllm-ascend's"
-    return None if hasattr(EngineArgs.create_engine_config, "is_ascend_cache") else "vLLM did not call our entry point"
+    return None if patches.is_wrapped(EngineArgs, "create_engine_config") else "vLLM did not call our entry point"
 
 
 def first_npu() -> tuple[torch.device, str]:
@@ -30,7 +32,7 @@ def stock_file_tier() -> tuple[Callable[..., object], Callable[..., object]]:
     """How vLLM's `fs` tier writes and reads one block. Each takes a path, a buffer, an offset and a size."""
     from vllm.v1.kv_offload.tiering.fs import io
 
-    if hasattr(io, "load_block"):
+    if compat.is_0_23():
         return io.store_block, io.load_block
     return (
         lambda path, buffer, offset, size: io.batch_store_block([path], buffer, [offset], size),

@@ -1,14 +1,14 @@
 """Refuses, in the front end and by name, the requests that would kill the engine or be served wrongly."""
 
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from vllm_ascend_cache.adapters import scheduler
+from vllm_ascend_cache.adapters import compat, patches, scheduler
 
 if TYPE_CHECKING:
-    from vllm import SamplingParams
+    from vllm import PoolingParams, SamplingParams
     from vllm.config import VllmConfig
+    from vllm.v1.engine.input_processor import InputProcessor
 
 # Comfortably within float32, which is what the device's buffers hold.
 _LARGEST = 1e30
@@ -18,16 +18,16 @@ def install() -> None:
     """Wrap `InputProcessor._validate_params`. The platform's `validate_request` is not told the model's vocabulary."""
     from vllm.v1.engine.input_processor import InputProcessor
 
-    if not getattr(InputProcessor._validate_params, "is_ascend_cache", False):
-        InputProcessor._validate_params = _checking(InputProcessor._validate_params)
+    patches.wrap(InputProcessor, "_validate_params", _checking)
 
 
-def _checking(validate: Callable[..., Any]) -> Callable[..., Any]:
+def _checking(validate: patches.Function) -> patches.Function:
     from vllm import SamplingParams
     from vllm.exceptions import VLLMValidationError
 
-    @functools.wraps(validate)
-    def validate_params(processor: Any, params: Any, *args: Any, **kwargs: Any) -> Any:
+    def validate_params(
+        processor: "InputProcessor", params: "SamplingParams | PoolingParams", *args: Any, **kwargs: Any
+    ) -> Any:
         if isinstance(params, SamplingParams):
             for option, problem in _problems(params, processor.vllm_config, processor.tokenizer is not None):
                 raise VLLMValidationError(f"{option} {problem}.", parameter=option)
@@ -37,7 +37,6 @@ def _checking(validate: Callable[..., Any]) -> Callable[..., Any]:
             raise VLLMValidationError(str(error), parameter="vllm_xargs") from None
         return validate(processor, params, *args, **kwargs)
 
-    validate_params.is_ascend_cache = True  # type: ignore[attr-defined]
     return validate_params
 
 
@@ -67,6 +66,7 @@ def _problems(params: "SamplingParams", config: "VllmConfig", has_tokenizer: boo
     if params.bad_words and not has_tokenizer:
         yield "bad_words", "needs a tokenizer, and the engine was started with --skip-tokenizer-init"
     # vllm-ascend accepts these on the 310P, and then ignores them.
-    for option in ("thinking_token_budget", "trace_decode_token_ids"):
-        if getattr(params, option, None) not in (None, []):
-            yield option, "is not supported on the Ascend 310P"
+    if params.thinking_token_budget is not None:
+        yield "thinking_token_budget", "is not supported on the Ascend 310P"
+    if compat.trace_decode_token_ids(params):
+        yield "trace_decode_token_ids", "is not supported on the Ascend 310P"

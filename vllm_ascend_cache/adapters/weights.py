@@ -2,22 +2,27 @@
 
 from typing import TYPE_CHECKING, Any
 
+from typing_extensions import override
+
 if TYPE_CHECKING:
-    _Base = Any
+    from vllm.v1.worker.gpu_model_runner import GPUModelRunner as _Runner
+    from vllm.v1.worker.worker_base import WorkerBase as _Worker
 else:
-    _Base = object
+    _Runner = _Worker = object
 
 
-class WatchedRunner(_Base):
+class WatchedRunner(_Runner):
     def weights_will_change(self) -> None:
         pass
 
-    def reload_weights(self, *args: Any, **kwargs: Any) -> Any:
+    @override
+    def reload_weights(self, *args: Any, **kwargs: Any) -> None:
         self.weights_will_change()
-        return super().reload_weights(*args, **kwargs)
+        super().reload_weights(*args, **kwargs)
 
 
-class WatchedWorker(_Base):
-    def update_weights(self, *args: Any, **kwargs: Any) -> Any:
+class WatchedWorker(_Worker):
+    @override
+    def update_weights(self, *args: Any, **kwargs: Any) -> None:
         self.model_runner.weights_will_change()
-        return super().update_weights(*args, **kwargs)
+        super().update_weights(*args, **kwargs)

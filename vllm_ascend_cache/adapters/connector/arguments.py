@@ -1,15 +1,14 @@
 """From the user's flags and settings to our connector's configuration, or to a refusal that names the cause."""
 
-import functools
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
 from vllm_ascend_cache import settings
-from vllm_ascend_cache.adapters import versions
+from vllm_ascend_cache.adapters import compat, patches, versions
 from vllm_ascend_cache.adapters.patches import overridden
 from vllm_ascend_cache.common import host_memory
 from vllm_ascend_cache.kv_offload import tier_specs
@@ -34,14 +33,16 @@ def keep_embedding_inputs_off() -> None:
     """0.35 switches on --enable-mm-embeds for any connector that loads. That trusts clients, and ours has no need."""
     from vllm.config import VllmConfig
 
-    if resolve := getattr(VllmConfig, "_resolve_mm_embedding_inputs", None):
+    if not compat.is_0_23():
+        patches.wrap(VllmConfig, "_resolve_mm_embedding_inputs", _blind_to_ours)
 
-        @functools.wraps(resolve)
-        def resolve_mm_embedding_inputs(config: "VllmConfig") -> None:
-            with hiding_ours(config):
-                resolve(config)
 
-        VllmConfig._resolve_mm_embedding_inputs = resolve_mm_embedding_inputs
+def _blind_to_ours(resolve: Callable[["VllmConfig"], None]) -> Callable[["VllmConfig"], None]:
+    def resolve_mm_embedding_inputs(config: "VllmConfig") -> None:
+        with hiding_ours(config):
+            resolve(config)
+
+    return resolve_mm_embedding_inputs
 
 
 def hiding_ours(config: "VllmConfig") -> AbstractContextManager[None]:
@@ -71,7 +72,11 @@ def configure(config: "VllmConfig", has_worker: bool, has_scheduler: bool) -> tu
     own = {"your own --worker-cls": not has_worker, "your own --scheduler-cls": not has_scheduler}
     if unproven := [name for name, is_on in (own | _unproven(config, bool(lower))).items() if is_on]:
         raise SettingError(f"KV tiers cannot be used with {', or with '.join(unproven)}.")
-    if config.model_config.is_hybrid and getattr(config.cache_config, "prefix_cache_retention_interval", None) == 0:
+    if (
+        config.model_config.is_hybrid
+        and not compat.is_0_23()
+        and config.cache_config.prefix_cache_retention_interval == 0
+    ):
         # By default 0.35 offers only the state at a prompt's end, and none from which an answer could be resumed.
         config.cache_config.prefix_cache_retention_interval = None
     if is_rc_device():
@@ -124,13 +129,13 @@ def _unproven(config: "VllmConfig", is_persistent: bool) -> dict[str, bool]:
     method = config.speculative_config and config.speculative_config.method
     sizes = ("pipeline_parallel", "data_parallel", "decode_context_parallel", "prefill_context_parallel")
     backend, algorithm = parallel.distributed_executor_backend, cache.prefix_caching_hash_algo
-    mode = getattr(cache, "mamba_cache_mode", "align")
+    mode = compat.mamba_cache_mode(cache)
     return {
         **{f"--{size.replace('_', '-')}-size above 1": getattr(parallel, f"{size}_size") > 1 for size in sizes},
         "--nnodes above 1": parallel.nnodes > 1,
         f"--distributed-executor-backend {backend}": backend not in ("uni", "mp"),
         "--no-enable-prefix-caching": not cache.enable_prefix_caching,
-        "--prefix-match-unit": getattr(cache, "prefix_match_unit", None) is not None,
+        "--prefix-match-unit": compat.prefix_match_unit(cache) is not None,
         "--kv-sharing-fast-prefill": cache.kv_sharing_fast_prefill,
         "--enable-sleep-mode": model.enable_sleep_mode,
         "--disable-hybrid-kv-cache-manager": model.is_hybrid

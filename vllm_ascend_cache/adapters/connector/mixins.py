@@ -1,10 +1,14 @@
 """What the scheduler and the model runner do for the tiers. Without tiers, nothing."""
 
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
 
+from vllm_ascend_cache.adapters import patches
 from vllm_ascend_cache.adapters.connector import lora
+from vllm_ascend_cache.adapters.connector.base import Connector
+from vllm_ascend_cache.adapters.connector.worker_side import WorkerSide
 
 if TYPE_CHECKING:
     _Base = Any
@@ -48,7 +52,9 @@ class TieredRunner(_Base):
     def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
         super().initialize_kv_cache(*args, **kwargs)
         if (side := worker_side()) and self.lora_config:
-            self.lora_manager._load_adapter = lora.announcing(self.lora_manager._load_adapter, side.weight_versions)
+            patches.wrap(
+                self.lora_manager, "_load_adapter", partial(lora.announcing, weight_versions=side.weight_versions)
+            )
 
     def weights_will_change(self) -> None:
         super().weights_will_change()
@@ -56,6 +62,7 @@ class TieredRunner(_Base):
             side.weight_versions.weights_change()
 
 
-def worker_side() -> Any:
-    """This worker's half of our connector, or None."""
-    return getattr(get_kv_transfer_group(), "worker_side", None) if has_kv_transfer_group() else None
+def worker_side() -> WorkerSide | None:
+    """This worker's half of our connector, if it has that."""
+    connector = get_kv_transfer_group() if has_kv_transfer_group() else None
+    return connector.worker_side if isinstance(connector, Connector) else None

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from blake3 import blake3
 
 from vllm_ascend_cache import settings
-from vllm_ascend_cache.adapters import versions
+from vllm_ascend_cache.adapters import compat, versions
 from vllm_ascend_cache.storage.disk import DiskStore
 from vllm_ascend_cache.storage.fingerprint import FileChanged, Fingerprints, stamp
 
@@ -27,7 +27,7 @@ _LANDMARKS = ("config.json", "adapter_config.json", "model.safetensors", "model.
 # Where a configuration came from, and what wrote it.
 _PROVENANCE = {"_name_or_path", "_commit_hash", "transformers_version"}
 _MODEL_OPTIONS = ("dtype", "quantization", "quantization_config", "disable_sliding_window", "model_impl")
-_CACHE_OPTIONS = ("cache_dtype", "mamba_cache_dtype", "mamba_ssm_cache_dtype", "calculate_kv_scales")
+_CACHE_OPTIONS = ("cache_dtype", "mamba_cache_dtype", "mamba_ssm_cache_dtype")
 _MEDIA_OPTIONS = ("mm_processor_kwargs", "media_io_kwargs", "video_pruning_rate", "interleave_mm_strings")
 
 
@@ -83,7 +83,7 @@ def describe(config: "VllmConfig", tensors: list[list[str]], num_ranks: int) -> 
         "configuration": [
             settings_,
             _options(model, _MODEL_OPTIONS),
-            _options(cache, _CACHE_OPTIONS),
+            _options(cache, _CACHE_OPTIONS) | {"calculate_kv_scales": compat.calculate_kv_scales(cache)},
             _options(model.multimodal_config, _MEDIA_OPTIONS),
             # These kinds of rotary embedding depend on the longest sequence.
             model.max_model_len if any(f'"{kind}"' in _text(settings_) for kind in ("longrope", "su")) else None,
@@ -143,7 +143,7 @@ def _weights(config: "VllmConfig", model: "ModelConfig") -> bytes:
 
 
 def _options(config: object, names: tuple[str, ...]) -> dict[str, Any]:
-    return {name: getattr(config, name, None) for name in names}
+    return {name: None if config is None else getattr(config, name) for name in names}
 
 
 def _without_provenance(value: Any) -> Any:

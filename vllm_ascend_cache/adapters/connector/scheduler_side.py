@@ -7,7 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from vllm_ascend_cache import settings
-from vllm_ascend_cache.adapters import metrics, scheduler
+from vllm_ascend_cache.adapters import compat, metrics, scheduler
 from vllm_ascend_cache.adapters.connector import namespace
 from vllm_ascend_cache.adapters.connector.lora import Adapters
 from vllm_ascend_cache.adapters.connector.worker_side import Rank
@@ -81,11 +81,7 @@ class SchedulerSide:
         # Streamed input replaces tokens that were hashed already.
         if not request.resumable:
             self.sessions[request.request_id].begin(request.block_hashes[:start], is_full_hit)
-        # For prompt logprobs. It was renamed in 0.35.
-        skips = getattr(request, "skip_reading_prefix_cache", None) or getattr(
-            request, "skip_reading_external_kv", False
-        )
-        wanted = () if skips else request.block_hashes[start:stop]
+        wanted = () if compat.skips_external_kv(request) else request.block_hashes[start:stop]
         num_promised = 0 if request.num_preemptions else self._hand_off.num_promised(request.kv_transfer_params)
         return self.session(request.request_id).restore(wanted, max(0, num_promised - start))
 

@@ -4,10 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import starmap
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+import torch
 from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorHandshakeMetadata
+from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from vllm_ascend_cache.adapters import metrics
 from vllm_ascend_cache.common.shared_memory import Address
@@ -26,6 +28,9 @@ from vllm_ascend_cache.settings import SettingError
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
+
+# By layer: its K and V, or its recurrent states.
+KVCaches = Mapping[str, Sequence[torch.Tensor]]
 
 
 @dataclass
@@ -55,10 +60,11 @@ class Slots:
 
 class WorkerSide:
     def __init__(
-        self, config: "VllmConfig", kv_cache_config: Any, kv_caches: Mapping[str, Any], state_groups: Sequence[int]
+        self, config: "VllmConfig", kv_cache_config: KVCacheConfig, kv_caches: KVCaches, state_groups: Sequence[int]
     ) -> None:
         tensors = KVTensors(
-            [_tensors_of(group, kv_caches) for group in kv_cache_config.kv_cache_groups], kv_cache_config.num_blocks
+            [_tensors_of(group.layer_names, kv_caches) for group in kv_cache_config.kv_cache_groups],
+            kv_cache_config.num_blocks,
         )
         layout = tensors.layout(config.cache_config.block_size, state_groups)
         self._num_ranks = config.parallel_config.world_size
@@ -81,9 +87,9 @@ class WorkerSide:
         return finished
 
 
-def _tensors_of(group: Any, kv_caches: Mapping[str, Any]) -> list[Any]:
+def _tensors_of(layer_names: Sequence[str], kv_caches: KVCaches) -> list[torch.Tensor]:
     """Layers that share their cache count once."""
-    return list({tensor.data_ptr(): tensor for name in group.layer_names for tensor in kv_caches[name]}.values())
+    return list({tensor.data_ptr(): tensor for name in layer_names for tensor in kv_caches[name]}.values())
 
 
 def _num_slots(config: "VllmConfig", layout: SlotLayout) -> int:

@@ -7,7 +7,7 @@ from functools import cache, partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from vllm_ascend_cache import settings
-from vllm_ascend_cache.adapters import metrics
+from vllm_ascend_cache.adapters import compat, metrics
 from vllm_ascend_cache.common import host_memory
 from vllm_ascend_cache.common.shared_memory import Address
 from vllm_ascend_cache.common.sizes import gib
@@ -49,18 +49,18 @@ def metrics_for(config: "VllmConfig", name: str) -> MetricGroup:
 def configure(config: "VllmConfig", has_worker: bool) -> tuple[list[str], list[str]]:
     """Returns phrases for what is active, and what is idle. A model of text alone gets none."""
     media = config.model_config.multimodal_config
-    if media is None or not _takes_media(config):
+    if media is None or not compat.takes_media(config.model_config):
         return [], []
     obstacles = {"encoder": _encoder_obstacle(config, has_worker), "processor": _processor_obstacle(config)}
-    parallel = config.parallel_config
-    if parallel._api_process_count > 1 and parallel._api_process_rank >= 0 and _INHERITED in os.environ:
+    rank, num_servers = compat.api_process(config.parallel_config)
+    if num_servers > 1 and rank >= 0 and _INHERITED in os.environ:
         *fields, address = json.loads(os.environ[_INHERITED])
         plan = Plan._make((*fields, Address(*address)))
     else:
         encoder_bytes = 0 if obstacles["encoder"] else _encoder_bytes()
-        processor = (0, None) if obstacles["processor"] else _place_processor_cache(config)
+        processor = (0, None) if obstacles["processor"] else _place_processor_cache(config, num_servers)
         plan = Plan(encoder_bytes, *processor, _weight_versions().address)
-        if parallel._api_process_rank < 0:
+        if rank < 0:
             os.environ[_INHERITED] = json.dumps(plan)
     setattr(config.observability_config, _PLAN, plan)
     if plan.processor_bytes:
@@ -74,14 +74,6 @@ def configure(config: "VllmConfig", has_worker: bool) -> tuple[list[str], list[s
     sizes["processor"] += f", shared in {plan.directory}" if plan.directory else ""
     active = [f"{name} cache ({size})" for name, size in sizes.items() if not obstacles[name]]
     return active, [f"{name} cache ({obstacle})" for name, obstacle in obstacles.items() if obstacle]
-
-
-def _takes_media(config: "VllmConfig") -> bool:
-    from vllm.multimodal import MULTIMODAL_REGISTRY
-
-    # It moved to the model's configuration in 0.35.
-    answer = getattr(config.model_config, "supports_multimodal_inputs", None)
-    return MULTIMODAL_REGISTRY.supports_multimodal_inputs(config.model_config) if answer is None else answer
 
 
 def _encoder_obstacle(config: "VllmConfig", has_worker: bool) -> str | None:
@@ -115,11 +107,11 @@ def _encoder_bytes() -> int:
     return int(size)
 
 
-def _place_processor_cache(config: "VllmConfig") -> tuple[int, str | None]:
+def _place_processor_cache(config: "VllmConfig", num_servers: int) -> tuple[int, str | None]:
     wanted = int(config.model_config.multimodal_config.mm_processor_cache_gb * 2**30)
     if directory := settings.current().processor_dir:
         tier_specs.check_directory(directory, "processor_dir")
-    elif config.parallel_config._api_process_count == 1:
+    elif num_servers == 1:
         return wanted, None
     else:
         try:

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
+from typing_extensions import override
 from vllm.distributed import get_tp_group
+from vllm.multimodal.inputs import MultiModalFeatureSpec
 
 from vllm_ascend_cache.adapters.multimodal import metrics_for, plan_of
 from vllm_ascend_cache.common.weight_versions import WeightVersions
@@ -13,13 +15,13 @@ from vllm_ascend_cache.multimodal.in_memory import MemoryCache
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
-
-    _Base = Any
+    from vllm.v1.worker.gpu_model_runner import GPUModelRunner as _Runner
 else:
-    _Base = object
+    _Runner = object
 
 # By request id, the numbers of the inputs to encode.
 Scheduled = Mapping[str, Sequence[int]]
+Result = TypeVar("Result")
 
 
 class EncoderCache:
@@ -37,10 +39,10 @@ class EncoderCache:
     def run(
         self,
         scheduled: Scheduled,
-        features_of: Callable[[str], Sequence[Any]],
+        features_of: Callable[[str], Sequence[MultiModalFeatureSpec]],
         on_device: MutableMapping[str, torch.Tensor],
-        encode: Callable[[Scheduled], Any],
-    ) -> Any:
+        encode: Callable[[Scheduled], Result],
+    ) -> Result:
         """Fill `on_device` from the host, have `encode` add the rest, and keep copies of those."""
         names = {(request, index): features_of(request)[index] for request in scheduled for index in scheduled[request]}
         wanted = [one.identifier for one in names.values() if one.modality != "prompt_embeds"]
@@ -75,22 +77,26 @@ class EncoderCache:
         self.outputs.put_many({name: copy.copy_(output)})
 
 
-class EncodingRunner(_Base):
+class EncodingRunner(_Runner):
     host_encoder_cache: EncoderCache | None = None
 
+    @override
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
         if (plan := plan_of(self.vllm_config)) and plan.encoder_bytes:
             self.host_encoder_cache = EncoderCache(self.vllm_config, plan.encoder_bytes, self.device)
 
+    @override
     def reset_encoder_cache(self) -> None:
         super().reset_encoder_cache()
         self._forget_outputs()
 
+    @override
     def reset_mm_cache(self) -> None:
         super().reset_mm_cache()
         self._forget_outputs()
 
+    @override
     def weights_will_change(self) -> None:
         super().weights_will_change()
         self._forget_outputs()

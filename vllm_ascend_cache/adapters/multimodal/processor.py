@@ -7,6 +7,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
+import torch
 from vllm.multimodal.cache import BaseMultiModalProcessorCache
 from vllm.utils.cache import CacheInfo
 from vllm.utils.jsontree import json_iter_leaves
@@ -130,12 +132,13 @@ class ProcessorCache(BaseMultiModalProcessorCache):
 
 
 def _size(output: Output) -> int:
-    return sum(getattr(leaf, "nbytes", 8) for element in output[0].values() for leaf in json_iter_leaves(element.data))
+    leaves = (leaf for element in output[0].values() for leaf in json_iter_leaves(element.data))
+    return sum(leaf.nbytes if isinstance(leaf, torch.Tensor | np.ndarray) else 8 for leaf in leaves)
 
 
 def _compact(output: Output) -> Output:
     """An item is a slice of its request's batch, and would keep all of that alive beyond the budget."""
     for element in output[0].values():
-        if hasattr(data := element.data, "untyped_storage") and data.untyped_storage().nbytes() > data.nbytes:
+        if isinstance(data := element.data, torch.Tensor) and data.untyped_storage().nbytes() > data.nbytes:
             element.data = data.clone()
     return output

@@ -53,7 +53,10 @@ def configure(vllm_config: VllmConfig, has_tiers: bool = False) -> tuple[list[st
 
 def check_request(params: SamplingParams | PoolingParams) -> None:
     """Raise ValueError, naming the option, for a bad `cache_priority` or `cache_ttl`."""
-    request_priority.parse(getattr(params, "extra_args", None))
+    from vllm import SamplingParams
+
+    if isinstance(params, SamplingParams):
+        request_priority.parse(params.extra_args)
 
 
 def priority_of(request: Request, options: settings.Settings) -> tuple[int, float]:

@@ -4,11 +4,14 @@ import logging
 import time
 from typing import TYPE_CHECKING, Any
 
+from typing_extensions import override
 from vllm import envs
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.metrics.stats import SchedulerStats
 from vllm.v1.request import Request
 
 from vllm_ascend_cache import settings
-from vllm_ascend_cache.adapters import metrics, scheduler
+from vllm_ascend_cache.adapters import compat, metrics, scheduler
 from vllm_ascend_cache.adapters.scheduler.gate import AdmissionGate
 from vllm_ascend_cache.adapters.scheduler.pool import RetentionQueue, forget_uncomputed_blocks
 from vllm_ascend_cache.eviction import RetentionPolicy, RetentionStats
@@ -40,8 +43,7 @@ class BlockManagerMixin(_Scheduler):
         manager = self.kv_cache_manager
         # vLLM keeps one block as a placeholder.
         self._num_usable_blocks = manager.block_pool.num_gpu_blocks - 1
-        # 0.35 can run fewer requests than it has rows for.
-        self._num_slots: int = getattr(self, "max_num_active_reqs", None) or self.max_num_running_reqs
+        self._num_slots = compat.num_request_slots(self)
 
         self.admission_gate = AdmissionGate(
             self, 0 if scheduler.is_prefill_instance(self.vllm_config) else options.decode_reserve
@@ -57,12 +59,11 @@ class BlockManagerMixin(_Scheduler):
         self._num_busy_steps = 0
         self._logged_at = time.monotonic()
         self._log_interval = envs.VLLM_LOG_STATS_INTERVAL
-        # The flag was renamed in 0.35.
-        wanted = self.collect_stats if hasattr(self, "collect_stats") else self.log_stats
-        self._publisher = metrics.publisher(self.vllm_config, BLOCK_SERIES) if wanted else None
+        self._publisher = metrics.publisher(self.vllm_config, BLOCK_SERIES) if compat.collects_stats(self) else None
         self._publish()
 
-    def schedule(self, *args: Any, **kwargs: Any) -> Any:
+    @override
+    def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
         self.admission_gate.new_step_starts()
         output = super().schedule(*args, **kwargs)
         num_running, num_waiting = self.get_request_counts()
@@ -70,16 +71,19 @@ class BlockManagerMixin(_Scheduler):
             self.admission_gate.note_no_slot()
         return output
 
-    def make_stats(self, *args: Any, **kwargs: Any) -> Any:
+    @override
+    def make_stats(self, *args: Any, **kwargs: Any) -> SchedulerStats | None:
         self._publish()
         return super().make_stats(*args, **kwargs)
 
+    @override
     def reset_prefix_cache(self, *args: Any, **kwargs: Any) -> bool:
         done = super().reset_prefix_cache(*args, **kwargs)
         # An idle engine takes no step that would show it.
         self._publish()
         return done
 
+    @override
     def shutdown(self) -> None:
         if self._trace:
             self._trace.close()
@@ -104,11 +108,13 @@ class BlockManagerMixin(_Scheduler):
             asked_again=retention.num_evicted_asked_again,
         )
 
-    def _preempt_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
+    @override
+    def _preempt_request(self, request: Request, *args: Any, **kwargs: Any) -> None:
         forget_uncomputed_blocks(self.kv_cache_manager, request)
-        return super()._preempt_request(request, *args, **kwargs)
+        super()._preempt_request(request, *args, **kwargs)
 
-    def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
+    @override
+    def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> object:
         self._grant_priority(request)
         if self._trace and (request.num_computed_tokens or request.num_output_tokens):
             arrival = time.monotonic() - (time.time() - request.arrival_time)

@@ -8,6 +8,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.core.single_type_kv_cache_manager import CrossAttentionManager, SingleTypeKVCacheManager
 from vllm.v1.request import Request, RequestStatus
 
+from vllm_ascend_cache.adapters import compat, patches
 from vllm_ascend_cache.adapters.scheduler.pool import holds_state
 from vllm_ascend_cache.scheduling.admission import DecodeReserve, Group, default_reserve
 
@@ -25,8 +26,7 @@ class AdmissionGate:
         manager = scheduler.kv_cache_manager
         self._scheduler = scheduler
         self._pool = manager.block_pool
-        self._allocate_slots = manager.allocate_slots
-        manager.allocate_slots = self.allocate_slots
+        self._allocate_slots = patches.replace(manager, "allocate_slots", self.allocate_slots)
 
         if num_tokens is None:
             # Whoever switches off vLLM's whole-prompt check has asked to overcommit.
@@ -125,7 +125,4 @@ def _group(manager: SingleTypeKVCacheManager, pool_size: int) -> Group:
         return Group(manager.block_size, manager.req_to_blocks, max_growth=0)
     if holds_state(manager):
         return Group.of_states(manager.block_size, manager.req_to_blocks, manager.num_speculative_blocks)
-    # A sliding window's limit. The name became public in 0.35.
-    name = "max_admission_blocks_per_request"
-    window = getattr(manager, name, None) or getattr(manager, f"_{name}", None)
-    return Group(manager.block_size, manager.req_to_blocks, window or pool_size)
+    return Group(manager.block_size, manager.req_to_blocks, compat.max_admission_blocks(manager) or pool_size)

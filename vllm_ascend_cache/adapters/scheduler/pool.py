@@ -3,15 +3,16 @@
 from collections import OrderedDict
 from collections.abc import Sequence
 from itertools import chain, zip_longest
-from math import inf
 from operator import attrgetter
 from typing import Any
 
+from typing_extensions import override
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.kv_cache_utils import FreeKVCacheBlockQueue, KVCacheBlock, get_block_hash, get_group_id
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SingleTypeKVCacheManager
 from vllm.v1.request import Request
 
+from vllm_ascend_cache.adapters import compat, patches
 from vllm_ascend_cache.eviction import RetentionPolicy
 
 
@@ -32,12 +33,12 @@ def forget_uncomputed_blocks(manager: KVCacheManager, request: Request) -> None:
             block.block_id
             for group in manager.coordinator.single_type_managers
             for block in group.req_to_blocks.get(request.request_id, [])[num_computed // group.block_size :]
-            # On 0.35 a hash can cover just the start of a block.
-            if block.block_hash is not None and getattr(block, "block_hash_num_tokens", inf) > num_computed
+            if block.block_hash is not None and compat.is_hashed_beyond(block, num_computed)
         }
     )
 
 
+@patches.checked
 class RetentionQueue(FreeKVCacheBlockQueue):
     """Hands out blank blocks, then spare ones, then the policy's victims.
 
@@ -65,10 +66,10 @@ class RetentionQueue(FreeKVCacheBlockQueue):
         self._state_groups = {index for index, group in enumerate(groups) if attention and holds_state(group)}
         self._forget_contents()
 
-        pool.free_block_queue = self
-        self._pool_touch, pool.touch = pool.touch, self._touch
-        self._pool_cache_full_blocks, pool.cache_full_blocks = pool.cache_full_blocks, self._cache_full_blocks
-        self._pool_reset, pool.reset_prefix_cache = pool.reset_prefix_cache, self._reset_prefix_cache
+        patches.replace(pool, "free_block_queue", self)
+        self._pool_touch = patches.replace(pool, "touch", self._touch)
+        self._pool_cache_full_blocks = patches.replace(pool, "cache_full_blocks", self._cache_full_blocks)
+        self._pool_reset = patches.replace(pool, "reset_prefix_cache", self._reset_prefix_cache)
 
     @property
     def num_blank_blocks(self) -> int:
@@ -84,11 +85,13 @@ class RetentionQueue(FreeKVCacheBlockQueue):
 
     # What the pool asks of its queue.
 
+    @override
     def popleft(self) -> KVCacheBlock:
         if not self.num_free_blocks:
             raise ValueError("No free blocks available")
         return self.popleft_n(1)[0]
 
+    @override
     def popleft_n(self, n: int) -> list[KVCacheBlock]:
         blocks: list[KVCacheBlock] = []
         while len(blocks) < n and self._blank:
@@ -106,6 +109,7 @@ class RetentionQueue(FreeKVCacheBlockQueue):
             blocks.sort(key=attrgetter("block_id"))
         return blocks
 
+    @override
     def remove(self, block: KVCacheBlock) -> None:
         """Every caller goes on to `touch` the block or to put it back, which is when the policy hears of it."""
         super().remove(block)
@@ -114,9 +118,11 @@ class RetentionQueue(FreeKVCacheBlockQueue):
             self._blank.pop(block.block_id, None)
             self._unbind(block)
 
+    @override
     def append(self, block: KVCacheBlock) -> None:
         self.append_n([block])
 
+    @override
     def append_n(self, blocks: list[KVCacheBlock]) -> None:
         cached = self._take_blank(blocks)
         if not cached:

@@ -1,12 +1,12 @@
 """Chooses the scheduler class: vLLM's or vllm-ascend's own choice, with our mixin."""
 
-from functools import cache
-
+from typing_extensions import override
 from vllm.config import SchedulerConfig
 
-from vllm_ascend_cache.adapters import versions
+from vllm_ascend_cache.adapters import compat, patches
 
 
+@patches.checked
 class AscendCacheSchedulerConfig(SchedulerConfig):
     """Adds the mixin at the moment that the engine core asks for the class.
 
@@ -17,9 +17,10 @@ class AscendCacheSchedulerConfig(SchedulerConfig):
 
     has_tiers = False
 
+    @override
     def get_scheduler_cls(self) -> type:
         chosen = super().get_scheduler_cls()
-        return _with_mixins(chosen, self.has_tiers) if _is_upstream(self.scheduler_cls) else chosen
+        return patches.with_mixins(chosen, *_mixins(self.has_tiers)) if _is_upstream(self.scheduler_cls) else chosen
 
 
 class TieredSchedulerConfig(AscendCacheSchedulerConfig):
@@ -33,8 +34,7 @@ def install(config: SchedulerConfig, has_tiers: bool) -> str | None:
         return "not with your own --scheduler-cls"
     if type(config) is not SchedulerConfig and not is_installed(config):
         return f"not with {type(config).__name__}"
-    # In place, because vllm-ascend already holds references to this object.
-    config.__class__ = TieredSchedulerConfig if has_tiers else AscendCacheSchedulerConfig
+    patches.recast(config, TieredSchedulerConfig if has_tiers else AscendCacheSchedulerConfig)
     return None
 
 
@@ -42,16 +42,14 @@ def is_installed(config: SchedulerConfig) -> bool:
     return isinstance(config, AscendCacheSchedulerConfig)
 
 
-@cache
-def _with_mixins(scheduler_cls: type, has_tiers: bool) -> type:
+def _mixins(has_tiers: bool) -> tuple[type, ...]:
     from vllm_ascend_cache.adapters.connector.mixins import TieredScheduler
     from vllm_ascend_cache.adapters.scheduler.block_manager import BlockManagerMixin
     from vllm_ascend_cache.adapters.v0_23.scheduler import SchedulerFixes
 
-    fixes = (SchedulerFixes,) if versions.release_line() == "0.23" else ()
+    fixes = (SchedulerFixes,) if compat.is_0_23() else ()
     tiers = (TieredScheduler,) if has_tiers else ()
-    bases = (*tiers, *fixes, BlockManagerMixin, scheduler_cls)
-    return type(f"AscendCache{scheduler_cls.__name__}", bases, {"__module__": __name__})
+    return (*tiers, *fixes, BlockManagerMixin)
 
 
 def _is_upstream(scheduler_cls: str | type | None) -> bool:

@@ -9,6 +9,7 @@ from vllm.v1.kv_offload.base import GPULoadStoreSpec, OffloadingSpec
 from vllm.v1.kv_offload.worker.worker import OffloadingHandler, TransferResult
 
 from vllm_ascend_cache import settings
+from vllm_ascend_cache.adapters import compat
 from vllm_ascend_cache.adapters.connector import base
 from vllm_ascend_cache.adapters.connector.worker_side import Slots, WorkerSide
 from vllm_ascend_cache.kv_offload import tier_specs
@@ -38,7 +39,7 @@ class AscendCacheConnector(base.Connector):
         super().set_xfer_handshake_metadata(metadata)
 
     def has_pending_push_work(self) -> bool:
-        return bool(self.connector_scheduler._jobs)
+        return bool(compat.transfer_jobs(self.connector_scheduler))
 
 
 class AscendCacheSpec(OffloadingSpec):

@@ -1,28 +1,37 @@
 """Fixes for MTP on this line's 310P model runner. Each has a test that fails once upstream no longer needs it."""
 
 from copy import copy
-from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
+from typing_extensions import override
+from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm_ascend._310p.model_runner_310p import NPUModelRunner310
+from vllm_ascend.spec_decode.llm_base_proposer import AscendSpecDecodeBaseProposer
 
+from vllm_ascend_cache.adapters import patches
 from vllm_ascend_cache.adapters.patches import overridden
+
+if TYPE_CHECKING:
+    from vllm_ascend.spec_decode.llm_base_proposer import AscendSpecDecodeBaseProposer as _Proposer
+else:
+    _Proposer = object
 
 
 class RunnerFixes(NPUModelRunner310):
     """With async scheduling, counts of accepted drafts land in the runner's buffer, and stock reads the batch's."""
 
+    @override
     def initialize_kv_cache(self, kv_cache_config: KVCacheConfig) -> None:
         super().initialize_kv_cache(kv_cache_config)
-        drafter: Any = getattr(self, "drafter", None)
-        if hasattr(drafter, "kernel_block_size"):
+        if isinstance(drafter := self.drafter, AscendSpecDecodeBaseProposer):
             # Stock assumes 128 tokens. Heads of 256 have 64, so every draft but the first went to the wrong KV slot.
-            drafter.kernel_block_size = self.input_batch.block_table[drafter.kv_cache_gid].block_size
-            drafter.__class__ = _without_rejected_drafts(drafter.__class__)
+            patches.replace(drafter, "kernel_block_size", self.input_batch.block_table[drafter.kv_cache_gid].block_size)
+            patches.recast(drafter, patches.with_mixins(drafter.__class__, _DrafterFixes))
 
-    def _prepare_inputs(self, *args: Any, **kwargs: Any) -> Any:
+    @override
+    def _prepare_inputs(self, *args: Any, **kwargs: Any) -> object:
         if self.use_async_scheduling and self.num_accepted_tokens_event is not None:
             # Or a hybrid model would go on from the wrong recurrent state.
             self.num_accepted_tokens_event.synchronize()
@@ -30,6 +39,7 @@ class RunnerFixes(NPUModelRunner310):
             batch.num_accepted_tokens_cpu[:] = self.num_accepted_tokens.np if batch.prev_req_id_to_index else 1
         return super()._prepare_inputs(*args, **kwargs)
 
+    @override
     def _update_states_after_model_execute(self, *args: Any, **kwargs: Any) -> None:
         if not self.use_async_scheduling:
             return super()._update_states_after_model_execute(*args, **kwargs)
@@ -38,26 +48,24 @@ class RunnerFixes(NPUModelRunner310):
             return super()._update_states_after_model_execute(*args, **kwargs)
 
 
-@cache
-def _without_rejected_drafts(stock: Any) -> type:
-    class Drafter(stock):
-        """Stock counts rejected drafts in the context of every draft but the first, and so reads unwritten slots."""
+class _DrafterFixes(_Proposer):
+    """Stock counts rejected drafts in the context of every draft but the first, and so reads unwritten slots."""
 
-        _num_rejected: torch.Tensor | None = None
+    _num_rejected: torch.Tensor | None = None
 
-        def set_inputs_first_pass(self, *args: Any, num_rejected_tokens_gpu: torch.Tensor | None, **kwargs: Any) -> Any:
-            self._num_rejected = num_rejected_tokens_gpu
-            return super().set_inputs_first_pass(*args, num_rejected_tokens_gpu=num_rejected_tokens_gpu, **kwargs)
+    @override
+    def set_inputs_first_pass(self, *args: Any, num_rejected_tokens_gpu: torch.Tensor | None, **kwargs: Any) -> object:
+        self._num_rejected = num_rejected_tokens_gpu
+        return super().set_inputs_first_pass(*args, num_rejected_tokens_gpu=num_rejected_tokens_gpu, **kwargs)
 
-        def attn_update_stack_num_spec_norm(
-            self, index: int, layers: Any, common: Any, *args: Any, **kwargs: Any
-        ) -> Any:
-            if self._num_rejected is not None:
-                # A graph pads the batch.
-                padding = (0, len(common.seq_lens) - len(self._num_rejected))
-                common = copy(common)
-                common.seq_lens = common.seq_lens - torch.nn.functional.pad(self._num_rejected.int(), padding)
-                self._num_rejected = None
-            return super().attn_update_stack_num_spec_norm(index, layers, common, *args, **kwargs)
-
-    return Drafter
+    @override
+    def attn_update_stack_num_spec_norm(
+        self, index: int, layers: object, common: CommonAttentionMetadata, *args: Any, **kwargs: Any
+    ) -> object:
+        if self._num_rejected is not None:
+            # A graph pads the batch.
+            padding = (0, len(common.seq_lens) - len(self._num_rejected))
+            common = copy(common)
+            common.seq_lens = common.seq_lens - torch.nn.functional.pad(self._num_rejected.int(), padding)
+            self._num_rejected = None
+        return super().attn_update_stack_num_spec_norm(index, layers, common, *args, **kwargs)

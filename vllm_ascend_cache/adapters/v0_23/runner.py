@@ -1,19 +1,24 @@
 """The stock 310P model runner, telling our sampler where each row stands."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+from typing_extensions import override
 from vllm.sampling_params import SamplingType
+from vllm.sequence import IntermediateTensors
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
-from vllm.v1.outputs import SamplerOutput
+from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.outputs import ModelRunnerOutput, SamplerOutput
 from vllm.v1.spec_decode.metadata import SpecDecodeMetadata
+from vllm.v1.worker.gpu_input_batch import CachedRequestState
 from vllm_ascend.ascend_config import get_ascend_config
 
+from vllm_ascend_cache.adapters import patches
 from vllm_ascend_cache.adapters.connector.arguments import hiding_ours
 from vllm_ascend_cache.adapters.connector.mixins import TieredRunner
-from vllm_ascend_cache.adapters.multimodal.encoder import EncodingRunner
+from vllm_ascend_cache.adapters.multimodal.encoder import EncodingRunner, Scheduled
 from vllm_ascend_cache.adapters.patches import overridden
 from vllm_ascend_cache.adapters.sampling import Sampling, core_for, seed_new_requests, seeds_for
 from vllm_ascend_cache.adapters.v0_23.mtp import RunnerFixes
@@ -28,32 +33,36 @@ def _whole_vocabulary() -> Iterator[None]:
         yield
 
 
+@patches.checked
 class ModelRunner(EncodingRunner, TieredRunner, WatchedRunner, RunnerFixes):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.sampler = Sampler(core_for(self.vllm_config))
         self.seeds = seeds_for(self.vllm_config)
 
+    @override
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
         if self.ascend_config.enable_reduce_sample and not self.is_pooling_model:
             # Grammars, penalties and logprobs all index the whole vocabulary. The drafter keeps its shards.
-            model = self.get_model()
-            model.compute_logits = _whole_vocabulary()(model.compute_logits)
+            patches.wrap(self.get_model(), "compute_logits", _whole_vocabulary())
 
-    def initialize_kv_cache_tensors(self, kv_cache_config: Any) -> Any:
+    @override
+    def initialize_kv_cache_tensors(self, kv_cache_config: KVCacheConfig) -> dict[str, torch.Tensor]:
         # Stock refuses every connector here.
         with hiding_ours(self.vllm_config):
             return super().initialize_kv_cache_tensors(kv_cache_config)
 
-    def execute_model(self, *args: Any, **kwargs: Any) -> Any:
+    @override
+    def execute_model(self, *args: Any, **kwargs: Any) -> ModelRunnerOutput | IntermediateTensors | None:
         if self.num_accepted_tokens_event is not None:
             # The last step's recurrent states are finished on another stream, and a tier's store may begin first.
             self.num_accepted_tokens_event.synchronize()
         return super().execute_model(*args, **kwargs)
 
-    def _execute_mm_encoder(self, scheduler_output: SchedulerOutput) -> Any:
-        def encode(inputs: Any) -> Any:
+    @override
+    def _execute_mm_encoder(self, scheduler_output: SchedulerOutput) -> list[torch.Tensor]:
+        def encode(inputs: Scheduled) -> list[torch.Tensor]:
             with overridden(scheduler_output, "scheduled_encoder_inputs", inputs):
                 return stock(scheduler_output)
 
@@ -64,7 +73,8 @@ class ModelRunner(EncodingRunner, TieredRunner, WatchedRunner, RunnerFixes):
             inputs, lambda id_: self.requests[id_].mm_features, self.encoder_cache, encode
         )
 
-    def _update_states(self, scheduler_output: SchedulerOutput) -> Any:
+    @override
+    def _update_states(self, scheduler_output: SchedulerOutput) -> Callable[[], None] | None:
         core = self.sampler.core
         for request_id in scheduler_output.finished_req_ids & self.requests.keys():
             core.generators.discard(self.requests[request_id].generator)
@@ -74,7 +84,8 @@ class ModelRunner(EncodingRunner, TieredRunner, WatchedRunner, RunnerFixes):
             core.invalid_rows.flush()  # Stock has just waited for the device.
         return deferred
 
-    def _update_streaming_request(self, req_id: str, new_req_data: NewRequestData) -> Any:
+    @override
+    def _update_streaming_request(self, req_id: str, new_req_data: NewRequestData) -> CachedRequestState:
         """More input for a running request brings options of its own, but stock keeps the first generator."""
         request = super()._update_streaming_request(req_id, new_req_data)
         self.sampler.core.generators.discard(request.generator)
@@ -83,6 +94,7 @@ class ModelRunner(EncodingRunner, TieredRunner, WatchedRunner, RunnerFixes):
             request.generator = torch.Generator(device=self.device).manual_seed(params.seed)
         return request
 
+    @override
     def _sample(self, logits: torch.Tensor, spec_decode_metadata: SpecDecodeMetadata | None) -> SamplerOutput:
         batch = self.input_batch
         batch.update_async_output_token_ids()

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from typing_extensions import override
 from vllm.v1.outputs import LogprobsTensors, SamplerOutput
 from vllm.v1.sample.logits_processor import (
     LogitBiasLogitsProcessor,
@@ -19,6 +20,7 @@ from vllm.v1.sample.logits_processor import (
 from vllm.v1.sample.metadata import SamplingMetadata
 from vllm_ascend._310p.sample.sampler import AscendSampler310
 
+from vllm_ascend_cache.adapters import patches
 from vllm_ascend_cache.adapters.sampling import Sampling, rows_of
 from vllm_ascend_cache.sampling.core import Processor, SamplerCore
 from vllm_ascend_cache.sampling.drafts import verify
@@ -26,6 +28,7 @@ from vllm_ascend_cache.sampling.logprobs import prompt_logprobs
 from vllm_ascend_cache.sampling.transfer import upload
 
 
+@patches.checked
 class Sampler(AscendSampler310):
     """Keeps stock's logit bias, penalties and custom processors. It also verifies drafts."""
 
@@ -33,6 +36,7 @@ class Sampler(AscendSampler310):
         super().__init__(core.logprobs_mode)
         self.core = core
 
+    @override
     def forward(
         self,
         logits: torch.Tensor,
@@ -78,10 +82,12 @@ class Sampler(AscendSampler310):
         return partial(self.apply_logits_processors, sampling_metadata=metadata, predict_bonus_token=False)
 
     @staticmethod
+    @override
     def gather_logprobs(logprobs: torch.Tensor, num_logprobs: int, token_ids: torch.Tensor) -> LogprobsTensors:
         """The runner calls this for prompts, with values that are log-probabilities already."""
         return LogprobsTensors(*prompt_logprobs(logprobs, token_ids, num_logprobs, "raw_logits"))
 
+    @override
     def do_async_exponential(self, *args: Any, **kwargs: Any) -> None:
         """`enable_async_exponential` would make noise for the whole vocabulary, which nothing reads."""
 

@@ -4,6 +4,10 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
+from typing_extensions import override
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.engine import EngineCoreOutputs
+from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 
 from vllm_ascend_cache.adapters.patches import overridden
@@ -18,13 +22,15 @@ class SchedulerFixes(_Scheduler):
     _may_end_early: Sequence[Request] = ()
     # Those that a reset preempted in mid-step, and the first step that was scheduled after it.
     _interrupted: frozenset[str] = frozenset()
-    _first_fresh_step: Any = None
+    _first_fresh_step: SchedulerOutput | None = None
 
+    @override
     def add_request(self, request: Request) -> None:
         super().add_request(request)
         if request.use_structured_output and request.sampling_params.min_tokens:
             self._may_end_early = [*self._may_end_early, request]
 
+    @override
     def reset_prefix_cache(self, *args: Any, **kwargs: Any) -> bool:
         """Stock discards a step for each token in flight. With drafts that loses real tokens, and spoils the KV."""
         running = list(self.running)
@@ -36,13 +42,17 @@ class SchedulerFixes(_Scheduler):
                     request.async_tokens_to_discard, self._first_fresh_step = 0, None
                     self._interrupted |= {request.request_id}
 
-    def schedule(self, *args: Any, **kwargs: Any) -> Any:
+    @override
+    def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
         step = super().schedule(*args, **kwargs)
         if self._interrupted and self._first_fresh_step is None:
             self._first_fresh_step = step
         return step
 
-    def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
+    @override
+    def update_from_output(
+        self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
+    ) -> dict[int, EngineCoreOutputs]:
         step, output = scheduler_output, model_runner_output
         if step is self._first_fresh_step:
             self._interrupted, self._first_fresh_step = frozenset(), None
@@ -58,6 +68,7 @@ class SchedulerFixes(_Scheduler):
                 stack.enter_context(overridden(request.sampling_params, "min_tokens", 0))
             return super().update_from_output(step, output)
 
+    @override
     def _mamba_block_aligned_split(self, request: Request, num_new_tokens: int, *num_hit_tokens: int) -> int:
         """A chunk that starts inside a block stops at its end, or the block is cached with an earlier state."""
         num_new_tokens = super()._mamba_block_aligned_split(request, num_new_tokens, *num_hit_tokens)

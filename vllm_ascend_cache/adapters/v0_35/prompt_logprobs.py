@@ -5,16 +5,19 @@ from typing import Any
 
 import numpy as np
 import torch
+from typing_extensions import override
 from vllm.v1.outputs import LogprobsTensors
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.sample import prompt_logprob
 from vllm.v1.worker.gpu.states import RequestState
 
+from vllm_ascend_cache.adapters import patches
 from vllm_ascend_cache.adapters.patches import overridden
 from vllm_ascend_cache.sampling.logprobs import prompt_logprobs
 from vllm_ascend_cache.sampling.transfer import upload
 
 
+@patches.checked
 class PromptLogprobs(prompt_logprob.PromptLogprobsWorker):
     """vLLM's own bookkeeping, with the three functions that launch kernels swapped for the length of a call."""
 
@@ -22,6 +25,7 @@ class PromptLogprobs(prompt_logprob.PromptLogprobsWorker):
         super().__init__(req_states.max_num_reqs, device, logprobs_mode)
         self._req_states = req_states
 
+    @override
     def compute_prompt_logprobs(
         self, logits_fn: Callable[..., torch.Tensor], hidden_states: torch.Tensor, input_batch: InputBatch, *args: Any
     ) -> dict[str, LogprobsTensors]:
@@ -31,6 +35,7 @@ class PromptLogprobs(prompt_logprob.PromptLogprobsWorker):
         ):
             return super().compute_prompt_logprobs(logits_fn, hidden_states, input_batch, *args)
 
+    @override
     def compute_prompt_token_id_logprobs(self, *args: Any) -> dict[str, torch.Tensor]:
         with overridden(prompt_logprob, "compute_token_logprobs", _token_logprobs):
             return super().compute_prompt_token_id_logprobs(*args)

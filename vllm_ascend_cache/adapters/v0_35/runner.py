@@ -4,10 +4,12 @@ from functools import partial
 from typing import Any
 
 import torch
+from typing_extensions import override
 from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm_ascend._310p.worker.v2.model_runner import NPUModelRunner310V2
 
+from vllm_ascend_cache.adapters import patches
 from vllm_ascend_cache.adapters.connector.arguments import hiding_ours
 from vllm_ascend_cache.adapters.connector.mixins import TieredRunner
 from vllm_ascend_cache.adapters.multimodal.encoder import EncodingRunner
@@ -17,6 +19,7 @@ from vllm_ascend_cache.adapters.v0_35.sampler import DraftVerifier, Sampler
 from vllm_ascend_cache.adapters.weights import WatchedRunner
 
 
+@patches.checked
 class ModelRunner(EncodingRunner, TieredRunner, WatchedRunner, NPUModelRunner310V2):
     def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
         super().__init__(vllm_config, device)
@@ -24,32 +27,37 @@ class ModelRunner(EncodingRunner, TieredRunner, WatchedRunner, NPUModelRunner310
         self.seeds = seeds_for(vllm_config)
 
     @staticmethod
+    @override
     def _validate_config(vllm_config: VllmConfig) -> None:
         # Stock refuses every connector here.
         with hiding_ours(vllm_config):
             NPUModelRunner310V2._validate_config(vllm_config)
 
+    @override
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
         if self.host_encoder_cache and (on_device := self.encoder_cache) is not None:
-            self.model_state.execute_mm_encoder = partial(
+            through_the_host = partial(
                 self.host_encoder_cache.run,
                 features_of=on_device.mm_features.__getitem__,
                 on_device=on_device.encoder_outputs,
                 encode=self.model_state.execute_mm_encoder,
             )
+            patches.replace(self.model_state, "execute_mm_encoder", through_the_host)
         if self.is_pooling_model:
             return
         self.sampler = Sampler(self.core, self.req_states, self.device)
         if self.speculative_config is not None:
             self.rejection_sampler = DraftVerifier(self.sampler, self.speculative_config, self.device)
         self.prompt_logprobs_worker = PromptLogprobs(self.req_states, self.device, self.core.logprobs_mode)
-        self.model_state.prompt_logprobs_worker = self.prompt_logprobs_worker
+        patches.replace(self.model_state, "prompt_logprobs_worker", self.prompt_logprobs_worker)
 
+    @override
     def _dummy_sampler_run(self, hidden_states: torch.Tensor) -> None:
         super()._dummy_sampler_run(hidden_states)
         self.core.invalid_rows.discard()
 
+    @override
     def finish_requests(self, scheduler_output: SchedulerOutput) -> None:
         """The first thing in every step."""
         seed_new_requests(scheduler_output, self.seeds)
@@ -57,6 +65,7 @@ class ModelRunner(EncodingRunner, TieredRunner, WatchedRunner, NPUModelRunner310
         if scheduler_output.finished_req_ids:
             self.core.invalid_rows.flush()  # Stock has just waited for the device.
 
+    @override
     def _remove_request(self, req_id: str) -> bool:
         if not self.is_pooling_model and req_id in self.req_states.req_id_to_index:
             self.sampler.remove_request(self.req_states.req_id_to_index[req_id])

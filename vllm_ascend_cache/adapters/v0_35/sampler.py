@@ -4,6 +4,7 @@ from functools import cache
 
 import numpy as np
 import torch
+from typing_extensions import override
 from vllm import SamplingParams
 from vllm.v1.outputs import LogprobsTensors
 from vllm.v1.worker.gpu.input_batch import InputBatch
@@ -12,6 +13,7 @@ from vllm.v1.worker.gpu.states import RequestState
 from vllm_ascend._310p.worker.v2.rejection_sampler import RejectionSampler310V2
 from vllm_ascend._310p.worker.v2.sampler import Ascend310PSampler
 
+from vllm_ascend_cache.adapters import patches
 from vllm_ascend_cache.adapters.sampling import Sampling, rows_of
 from vllm_ascend_cache.sampling.core import Processor, Sampled, SamplerCore
 from vllm_ascend_cache.sampling.drafts import PLACEHOLDER, verify
@@ -21,6 +23,7 @@ from vllm_ascend_cache.sampling.transfer import upload
 _NO_REQUEST = SamplingParams(temperature=0)
 
 
+@patches.checked
 class Sampler(Ascend310PSampler):
     """Keeps stock's logit bias and penalties, and the buffers that the drafter reads."""
 
@@ -31,6 +34,7 @@ class Sampler(Ascend310PSampler):
         self._ones = torch.ones(self.max_num_reqs, dtype=torch.int32, device=device)
         self._zeros = torch.zeros_like(self._ones)
 
+    @override
     def add_request(self, req_idx: int, sampling_params: SamplingParams) -> None:
         self.remove_request(req_idx)
         super().add_request(req_idx, sampling_params)
@@ -40,6 +44,7 @@ class Sampler(Ascend310PSampler):
         self._params.pop(req_idx, None)
         self.core.generators.discard(self._source_generators.pop(req_idx, None))
 
+    @override
     def __call__(self, logits: torch.Tensor, input_batch: InputBatch) -> SamplerOutput:
         tokens, logprobs = self.sample_rows(logits, input_batch)
         return SamplerOutput(
@@ -89,7 +94,9 @@ class Sampler(Ascend310PSampler):
         return apply
 
 
+@patches.checked
 class DraftVerifier(RejectionSampler310V2):
+    @override
     def __call__(self, logits: torch.Tensor, input_batch: InputBatch, draft_logits: object) -> SamplerOutput:
         count = input_batch.num_reqs
         starts = input_batch.cu_num_logits_np[: count + 1]

@@ -1,14 +1,21 @@
 """The stock 310P worker, with our model runner."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
+from typing_extensions import override
 from vllm_ascend._310p.worker_310p import NPUWorker310
 
+from vllm_ascend_cache.adapters import patches
 from vllm_ascend_cache.adapters.weights import WatchedWorker
 
+if TYPE_CHECKING:
+    from vllm_ascend_cache.adapters.v0_35.runner import ModelRunner
 
+
+@patches.checked
 class Worker(WatchedWorker, NPUWorker310):
-    def _create_model_runner(self) -> Any:
+    @override
+    def _create_model_runner(self) -> "ModelRunner":
         # As late as stock imports its own: vllm-ascend patches the runner's bases when the worker is built.
         from vllm_ascend_cache.adapters.v0_35.runner import ModelRunner
 

@@ -1,0 +1,141 @@
+"""The private upstream names that we rely on, and the names that differ between release lines.
+
+Nothing here has a default: a rename upstream must fail, not change what we do. tests/e2e/test_compat.py checks
+`PRIVATE_NAMES` against each line's source, and that the adapters use no private name besides these.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from functools import cache
+from typing import TYPE_CHECKING, NamedTuple
+
+from vllm_ascend_cache.adapters import versions
+
+if TYPE_CHECKING:
+    from vllm import SamplingParams
+    from vllm.config import CacheConfig, ModelConfig, ParallelConfig
+    from vllm.distributed.kv_transfer.kv_connector.v1.offloading.scheduler import OffloadingConnectorScheduler
+    from vllm.v1.core.kv_cache_utils import KVCacheBlock
+    from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.core.single_type_kv_cache_manager import SingleTypeKVCacheManager
+    from vllm.v1.request import Request
+
+
+class Private(NamedTuple):
+    """Methods that we call, wrap or override, and attributes that we read, of one class."""
+
+    owner: str
+    names: str
+    lines: tuple[str, ...] = versions.LINES
+
+
+_OFFLOADING = "vllm.distributed.kv_transfer.kv_connector.v1.offloading"
+_OLD, _NEW = ("0.23",), ("0.35",)
+
+PRIVATE_NAMES = (
+    Private("vllm.config:ParallelConfig", "_api_process_count _api_process_rank"),
+    Private("vllm.config:VllmConfig", "_resolve_mm_embedding_inputs", _NEW),
+    Private("vllm.v1.engine.input_processor:InputProcessor", "_validate_params"),
+    Private("vllm.renderers.base:BaseRenderer", "_process_multimodal _process_tokens _process_tokens_async"),
+    Private("vllm.v1.core.sched.scheduler:Scheduler", "_free_request _preempt_request"),
+    Private("vllm.v1.core.sched.scheduler:Scheduler", "_mamba_block_aligned_split", _OLD),
+    Private(
+        "vllm.v1.core.single_type_kv_cache_manager:SingleTypeKVCacheManager", "_max_admission_blocks_per_request", _OLD
+    ),
+    Private(f"{_OFFLOADING}_connector:OffloadingConnector", "_kv_cache_config _vllm_config"),
+    Private(f"{_OFFLOADING}.scheduler:OffloadingConnectorScheduler", "_jobs", _OLD),
+    Private(f"{_OFFLOADING}.scheduler:OffloadingConnectorScheduler", "_job_statuses", _NEW),
+    Private(f"{_OFFLOADING}.worker:OffloadingConnectorWorker", "_register_handlers", _OLD),
+    Private(f"{_OFFLOADING}.worker:OffloadingConnectorWorker", "_init_worker", _NEW),
+    Private("vllm.lora.worker_manager:WorkerLoRAManager", "_load_adapter"),
+    Private(
+        "vllm_ascend._310p.model_runner_310p:NPUModelRunner310",
+        "_execute_mm_encoder _positions_np_buf _prepare_inputs _sample _update_states "
+        "_update_states_after_model_execute _update_streaming_request",
+        _OLD,
+    ),
+    Private("vllm_ascend._310p.worker_310p:NPUWorker310", "_create_model_runner", _NEW),
+    Private(
+        "vllm_ascend._310p.worker.v2.model_runner:NPUModelRunner310V2",
+        "_dummy_sampler_run _remove_request _validate_config",
+        _NEW,
+    ),
+    Private(
+        "vllm_ascend._310p.worker.v2.sampler:Ascend310PSampler",
+        "_apply_penalties _logit_bias _source_generators _use_logit_bias _use_penalty",
+        _NEW,
+    ),
+    Private(
+        "vllm_ascend._310p.worker.v2.rejection_sampler:RejectionSampler310V2",
+        "_copy_event _copy_pending _packed_cpu _pending_num_reqs",
+        _NEW,
+    ),
+)
+
+
+@cache
+def is_0_23() -> bool:
+    return versions.release_line() == "0.23"
+
+
+# Configuration.
+
+
+def api_process(config: ParallelConfig) -> tuple[int, int]:
+    """This API server's rank, which is negative in the process that starts them, and how many there are."""
+    return config._api_process_rank, config._api_process_count
+
+
+def takes_media(config: ModelConfig) -> bool:
+    from vllm.multimodal import MULTIMODAL_REGISTRY
+
+    return MULTIMODAL_REGISTRY.supports_multimodal_inputs(config) if is_0_23() else config.supports_multimodal_inputs
+
+
+def mamba_cache_mode(config: CacheConfig) -> str:
+    return config.mamba_cache_mode if is_0_23() else "align"
+
+
+def prefix_match_unit(config: CacheConfig) -> int | None:
+    return None if is_0_23() else config.prefix_match_unit
+
+
+def calculate_kv_scales(config: CacheConfig) -> bool | None:
+    return config.calculate_kv_scales if is_0_23() else None
+
+
+def trace_decode_token_ids(params: SamplingParams) -> list[int] | None:
+    return None if is_0_23() else params.trace_decode_token_ids
+
+
+# The scheduler.
+
+
+def num_request_slots(scheduler: Scheduler) -> int:
+    """0.35 can run fewer requests than it has rows for."""
+    return scheduler.max_num_running_reqs if is_0_23() else scheduler.max_num_active_reqs
+
+
+def collects_stats(scheduler: Scheduler) -> bool:
+    return scheduler.log_stats if is_0_23() else scheduler.collect_stats
+
+
+def max_admission_blocks(manager: SingleTypeKVCacheManager) -> int | None:
+    """A sliding window's limit for one request."""
+    return manager._max_admission_blocks_per_request if is_0_23() else manager.max_admission_blocks_per_request
+
+
+def is_hashed_beyond(block: KVCacheBlock, num_tokens: int) -> bool:
+    """For a cached block that ends after `num_tokens`. On 0.35 its hash can cover just its start."""
+    return is_0_23() or block.block_hash_num_tokens > num_tokens
+
+
+def skips_external_kv(request: Request) -> bool:
+    """True with prompt logprobs, for one."""
+    return request.skip_reading_prefix_cache if is_0_23() else request.skip_reading_external_kv
+
+
+def transfer_jobs(scheduler: OffloadingConnectorScheduler) -> Collection[int]:
+    """The ids of the loads and stores that some rank has yet to finish."""
+    return scheduler._jobs if is_0_23() else scheduler._job_statuses
