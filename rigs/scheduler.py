@@ -1,6 +1,6 @@
 """vLLM's real scheduler and KV cache manager, driven as the engine core drives them, with no model behind them.
 
-The scheduler benchmarks and tests/e2e/blocks share it. Run them through `simulator/run`.
+The scheduler benchmarks and tests/e2e/scheduler share it. Run them through `simulator/run`.
 """
 
 import copy
@@ -28,23 +28,32 @@ from vllm.v1.structured_output import StructuredOutputManager
 
 from vllm_ascend_cache import settings
 from vllm_ascend_cache.adapters import scheduler
+from vllm_ascend_cache.adapters.connector import arguments
 
 LINE = version("vllm").rpartition(".")[0]
 # Qwen3.5 has three recurrent layers to each one of attention.
 NUM_STATE_GROUPS = 3
+ATTENTION, STATE, WINDOW = range(3)
+# The kind of each group of layers. The order follows the model's layers on some lines, and not on others.
+LAYOUTS = {
+    "dense": (ATTENTION,),
+    "hybrid": (ATTENTION, *[STATE] * NUM_STATE_GROUPS),
+    "hybrid-states-first": (*[STATE] * NUM_STATE_GROUPS, ATTENTION),
+    "window": (ATTENTION, WINDOW),
+}
 SAMPLED_TOKEN = 7
 
 _model_directory = tempfile.TemporaryDirectory(prefix="scheduler-rig-")
 
 
 @cache
-def engine_config(**arguments: Any) -> VllmConfig:
+def engine_config(**flags: Any) -> VllmConfig:
     """What `vllm serve` would make of a tiny Qwen3 that has no weights."""
     sizes = dict(hidden_size=128, intermediate_size=128, num_hidden_layers=1, max_position_embeddings=1 << 18)
     model = transformers.Qwen3Config(architectures=["Qwen3ForCausalLM"], **sizes)
     model.save_pretrained(_model_directory.name)
     fixed = dict(dtype="float16", enforce_eager=True, skip_tokenizer_init=True, served_model_name="rig")
-    return EngineArgs(_model_directory.name, max_model_len=1 << 18, **fixed, **arguments).create_engine_config()
+    return EngineArgs(_model_directory.name, max_model_len=1 << 18, **fixed, **flags).create_engine_config()
 
 
 def _kv_cache_config(num_blocks: int, block_size: int, layout: str, num_drafts: int, config: VllmConfig) -> Any:
@@ -52,7 +61,7 @@ def _kv_cache_config(num_blocks: int, block_size: int, layout: str, num_drafts: 
     caching = config.cache_config.enable_prefix_caching
     state_size = block_size if caching else config.model_config.max_model_len
     state = dict(block_size=state_size, shapes=((1,),), dtypes=(torch.float16,))
-    counts = {"dense": (1, 0, 0), "hybrid": (1, NUM_STATE_GROUPS, 0), "window": (1, 0, 1)}[layout]
+    order = LAYOUTS[layout]
     if LINE == "0.23":
         kinds = [
             kv.FullAttentionSpec(**shape),
@@ -67,8 +76,7 @@ def _kv_cache_config(num_blocks: int, block_size: int, layout: str, num_drafts: 
             ),
             managers.SlidingWindowManager.layer_config(kv.AttentionSpec(**shape), sliding_window=2 * block_size),
         ]
-    # The states come first, as in Qwen3.5.
-    layers = [kind for index in (1, 0, 2) for kind in [kinds[index]] * counts[index]]
+    layers = [kinds[kind] for kind in order]
     if LINE == "0.23":
         return kv.KVCacheConfig(num_blocks, [], [kv.KVCacheGroupSpec([f"l{i}"], one) for i, one in enumerate(layers)])
     groups = [kv.KVCacheGroup.from_layers({f"l{i}": one}) for i, one in enumerate(layers)]
@@ -105,20 +113,24 @@ class Rig:
         vars(config.cache_config).update(
             num_gpu_blocks=num_blocks + 1, block_size=block_size, enable_prefix_caching=prefix_caching
         )
-        if layout == "hybrid":
+        if STATE in LAYOUTS[layout]:
             config.cache_config.mamba_block_size = block_size
             if LINE == "0.23":
                 config.cache_config.mamba_cache_mode = "align" if prefix_caching else "none"
+        if LINE != "0.23" and arguments.is_ours(config):
+            config.cache_config.prefix_cache_retention_interval = None
         if LINE == "0.23":
             managers.register_all_kvcache_specs(config)
 
         hash_block_size = hash_block_size or block_size
-        kv_cache_config = _kv_cache_config(num_blocks + 1, block_size, layout, num_drafts, config)
+        kv_cache_config = self.kv_cache_config = _kv_cache_config(
+            num_blocks + 1, block_size, layout, num_drafts, config
+        )
         with mock.patch.object(settings, "current", lambda: settings.Settings(**options or {})):
             if stock:
                 config.scheduler_config.__class__ = SchedulerConfig
             else:
-                self.active, self.idle = scheduler.configure(config)
+                self.active, self.idle = scheduler.configure(config, arguments.is_ours(config))
             self.scheduler = self._build(kv_cache_config, block_size, hash_block_size, num_drafts)
         self.manager = self.scheduler.kv_cache_manager
         self.pool = self.manager.block_pool
@@ -132,6 +144,7 @@ class Rig:
         self._in_flight: deque[tuple[Any, ModelRunnerOutput]] = deque()
         # By request id: the prompt tokens that it did not have to compute, as its client is told.
         self.cached_tokens: dict[str, int] = {}
+        self.kv_transfer_params: dict[str, Any] = {}
         self.scheduler_seconds = 0.0
 
     def _build(self, kv_cache_config: Any, block_size: int, hash_block_size: int, num_drafts: int) -> Any:
@@ -168,10 +181,13 @@ class Rig:
         batch = self.scheduler.schedule()
         self.scheduler_seconds += time.thread_time() - started
         self._in_flight.append((batch, self.execute(batch)))
-        overlap = self.config.scheduler_config.async_scheduling and batch.total_num_scheduled_tokens > 0
+        overlap = self.config.scheduler_config.async_scheduling and self.overlaps(batch)
         while len(self._in_flight) > overlap:
             self._deliver(*self._in_flight.popleft())
         return batch
+
+    def overlaps(self, batch: Any) -> bool:
+        return batch.total_num_scheduled_tokens > 0
 
     def execute(self, batch: Any) -> ModelRunnerOutput:
         """The model's part: one token for each request past its prompt, and some of its drafts."""
@@ -194,6 +210,8 @@ class Rig:
         for output in itertools.chain.from_iterable(client.outputs for client in outputs.values()):
             if output.prefill_stats is not None:
                 self.cached_tokens[output.request_id] = output.prefill_stats.num_cached_tokens
+            if output.kv_transfer_params is not None:
+                self.kv_transfer_params[output.request_id] = output.kv_transfer_params
 
     def settle(self) -> None:
         """Deliver the results of the step in flight."""

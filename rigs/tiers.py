@@ -93,6 +93,12 @@ def _reset(llm, external):
     return llm.reset_prefix_cache(reset_connector=external)
 
 
+def _transfers():
+    from vllm.distributed.kv_transfer import get_kv_transfer_group
+
+    return get_kv_transfer_group().worker_side.transfers
+
+
 class TierProbe(Probe):
     def cache_tensors(self):
         layers = self.model_runner.compilation_config.static_forward_context
@@ -101,9 +107,7 @@ class TierProbe(Probe):
 
     def spoil_cache(self, value):
         """False while a store still reads from it. From now on, the blocks that move are noted."""
-        from vllm_ascend_cache.adapters.connector.mixins import worker_side
-
-        if (transfers := worker_side().transfers)._stores:
+        if (transfers := _transfers())._stores:
             return False
         if value == 0:
             self._watch(transfers)
@@ -146,9 +150,7 @@ class TierProbe(Probe):
         return self._loaded
 
     def note_next_load(self):
-        from vllm_ascend_cache.adapters.connector.mixins import worker_side
-
-        transfers = worker_side().transfers
+        transfers = _transfers()
         load, self._noted = transfers.load, []
 
         def noting(job, pairs):
@@ -194,7 +196,7 @@ class TierProbe(Probe):
         os.open = failing
 
     def tier_state(self):
-        """Sessions, pinned slots and whether blocks are being written. Needs one rank."""
+        """Requests, pinned slots and whether blocks are being written. Needs one rank."""
         import gc
 
         from vllm_ascend_cache.adapters.connector.scheduler_side import SchedulerSide
@@ -202,8 +204,7 @@ class TierProbe(Probe):
         if not hasattr(self, "_side"):
             gc.unfreeze()
             (self._side,) = (one for one in gc.get_objects() if type(one) is SchedulerSide)
-        host = self._side.tiers.host
-        return len(self._side.sessions), host.num_slots - host.num_unpinned_slots, self._side.tiers.is_writing
+        return len(self._side.requests), self._side.tiers.host.num_pinned_slots, self._side.tiers.is_writing
 
     def reload(self, scale):
         """Through vLLM's own call, with the values of each layer scaled."""

@@ -27,7 +27,22 @@ dense_model, hybrid_model, lookup_model, hybrid_lookup_model, vision_model = map
 
 
 @pytest.fixture
-def configure(lookup_model, monkeypatch, caplog):
+def messages(caplog):
+    """What the plugin logs. A filter collects it, since vLLM removes handlers when it sets up its logging."""
+    logger, collected = logging.getLogger("vllm.ascend_cache"), []
+
+    def collect(record):
+        collected.append(record.getMessage())
+        return True
+
+    logger.addFilter(collect)
+    with caplog.at_level("INFO", logger.name):
+        yield collected
+    logger.removeFilter(collect)
+
+
+@pytest.fixture
+def configure(lookup_model, monkeypatch, messages):
     """Returns the configuration, and what the plugin logged."""
     from vllm import EngineArgs
 
@@ -35,16 +50,11 @@ def configure(lookup_model, monkeypatch, caplog):
         for name, value in dict(env).items():
             monkeypatch.setenv(settings.PREFIX + name, value)
         settings.current.cache_clear()
-        caplog.clear()
+        messages.clear()
         arguments = EngineArgs(
             str(model or lookup_model), **BASE_OPTIONS | dict(skip_tokenizer_init=not model) | options
         )
-        monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
-        with caplog.at_level("INFO", "vllm.ascend_cache"):
-            config = arguments.create_engine_config()
-        # Some versions of pytest listen on vLLM's logger as well as on the root, and so see one record twice.
-        records = dict.fromkeys(caplog.records)
-        return config, [record.getMessage() for record in records if record.name == "vllm.ascend_cache"]
+        return arguments.create_engine_config(), list(messages)
 
     yield run
     settings.current.cache_clear()

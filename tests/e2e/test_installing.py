@@ -28,7 +28,7 @@ def source(tmp_path_factory):
     directory = tmp_path_factory.mktemp("source")
     for name in ("setup.py", "pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(harness.ROOT / name, directory)
-    for name in ("vllm_ascend_cache", "simulator", "tests"):
+    for name in ("vllm_ascend_cache", "simulator", "rigs", "tests"):
         shutil.copytree(harness.ROOT / name, directory / name, ignore=shutil.ignore_patterns("__pycache__"))
     for arguments in ("init -q", "add .", "-c user.name=test -c user.email=test@example.invalid commit -qm test"):
         run("git", *arguments.split(), cwd=directory)

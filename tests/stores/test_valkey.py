@@ -110,7 +110,7 @@ def test_a_damaged_value_is_removed(server, damage):
 
 
 def recovers(one, url, name):
-    wait_until(lambda: one.tiers.lower[0].is_usable)
+    one.step_until(lambda: one.tiers.secondary[0].is_usable)
     publish(url, hashes := chain(name, 6))
     wait_until(lambda: one.serve(hashes, store=False) == 6)
     wait_until(lambda: one.count("store", "up"))
@@ -166,8 +166,7 @@ def test_a_reset_while_the_store_is_down_takes_effect_before_it_is_read_again(se
     with engine(server.url, timeout=0.3) as one:
         with server.frozen():
             assert not one.tiers.reset()
-        one.tiers.is_suspended = False
-        wait_until(lambda: one.tiers.lower[0].is_usable)
+        one.step_until(lambda: one.tiers.secondary[0].is_usable)
         assert one.serve(A, store=False) == 0 and len(server.blocks()) == 6
 
 

@@ -31,6 +31,7 @@ class Private(NamedTuple):
 
 
 _OFFLOADING = "vllm.distributed.kv_transfer.kv_connector.v1.offloading"
+_SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
 _OLD, _NEW = ("0.23",), ("0.35",)
 
 PRIVATE_NAMES = (
@@ -38,8 +39,17 @@ PRIVATE_NAMES = (
     Private("vllm.config:VllmConfig", "_resolve_mm_embedding_inputs", _NEW),
     Private("vllm.v1.engine.input_processor:InputProcessor", "_validate_params"),
     Private("vllm.renderers.base:BaseRenderer", "_process_multimodal _process_tokens _process_tokens_async"),
-    Private("vllm.v1.core.sched.scheduler:Scheduler", "_free_request _preempt_request"),
-    Private("vllm.v1.core.sched.scheduler:Scheduler", "_mamba_block_aligned_split", _OLD),
+    Private(_SCHEDULER, "_free_request _preempt_request _inflight_prefills _update_from_kv_xfer_finished"),
+    Private(
+        _SCHEDULER,
+        "_is_blocked_waiting_status _mamba_block_aligned_split _select_waiting_queue_for_scheduling "
+        "_try_promote_blocked_waiting_request",
+        _OLD,
+    ),
+    Private(
+        _SCHEDULER, "_handle_blocked_waiting_request _kv_transfer_req_ids _set_kv_fetch_stage _unreserve_parked", _NEW
+    ),
+    Private("vllm_ascend.patch.platform.patch_balance_schedule:BalanceScheduler", "_disable_preemption", _OLD),
     Private(
         "vllm.v1.core.single_type_kv_cache_manager:SingleTypeKVCacheManager", "_max_admission_blocks_per_request", _OLD
     ),
@@ -134,6 +144,25 @@ def is_hashed_beyond(block: KVCacheBlock, num_tokens: int) -> bool:
 def skips_external_kv(request: Request) -> bool:
     """True with prompt logprobs, for one."""
     return request.skip_reading_prefix_cache if is_0_23() else request.skip_reading_external_kv
+
+
+def stop_reading_prefix_cache(request: Request) -> None:
+    """On the device and in the tiers."""
+    if is_0_23():
+        request.skip_reading_prefix_cache = True
+    else:
+        request.prefix_cache_hit_limit = 0
+
+
+def forget_restore(scheduler: Scheduler, request: Request) -> None:
+    """Undo what the scheduler noted when it gave this request blocks to load into."""
+    scheduler._inflight_prefills.discard(request)
+    if not is_0_23():
+        scheduler._unreserve_parked(request)
+        scheduler._set_kv_fetch_stage(request, None)
+        scheduler._kv_transfer_req_ids.discard(request.request_id)
+        scheduler.kv_holding_waiting.remove_request(request)
+        scheduler.waiting.prepend_request(request)
 
 
 def transfer_jobs(scheduler: OffloadingConnectorScheduler) -> Collection[int]:

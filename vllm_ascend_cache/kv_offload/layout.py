@@ -1,5 +1,6 @@
 """What a block is to the tiers: its key, and the shape of the host slot that holds it."""
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 # A block's hash, then the number of its group of layers. The same bytes as vLLM's `OffloadKey`.
@@ -45,3 +46,20 @@ class SlotLayout(NamedTuple):
     def num_blocks_in(self, num_slots: int) -> int:
         """The longest prefix that this many slots hold."""
         return max(0, num_slots - len(self.state_groups)) // len(self.attention_groups)
+
+    def keys_of(self, hashes: Sequence[bytes]) -> list[Key]:
+        """Those that restore exactly the blocks with these hashes."""
+        attention = self.attention_groups
+        keys = [key_of(block_hash, group) for block_hash in hashes for group in attention]
+        return keys + [key_of(last, group) for last in hashes[-1:] for group in self.state_groups]
+
+    def longest_prefix(self, hashes: Sequence[bytes], has: Callable[[Key], bool], max_slots: int) -> list[Key]:
+        """The keys that restore as many as can be of the blocks with these hashes."""
+        attention, length = self.attention_groups, 0
+        for block_hash in hashes[: self.num_blocks_in(max_slots)]:
+            if not all(has(key_of(block_hash, group)) for group in attention):
+                break
+            length += 1
+        while length and not all(has(key_of(hashes[length - 1], group)) for group in self.state_groups):
+            length -= 1
+        return self.keys_of(hashes[:length])

@@ -73,13 +73,20 @@ TIER_METRICS: dict[str, tuple[Literal["counter", "gauge"], str]] = {
     "damaged_blocks": ("counter", "Stored blocks that failed their checks, and were computed again."),
     "errors": ("counter", "Failed calls to the tier's storage."),
     "timeouts": ("counter", "Requests that stopped waiting for the tier."),
-    "up": ("gauge", "Whether the tier is in use: 0 while its storage is out of reach."),
+    "up": (
+        "gauge",
+        "Whether the tier is in use: 0 while its storage is down, hangs or has a reset to confirm.",
+    ),
+    "suspended_requests": ("gauge", "Requests that began before a reset or a weight change, and so store nothing."),
 }
-TIER_METRICS_OF = {
-    "host": tuple(name for name in TIER_METRICS if name not in ("damaged_blocks", "errors", "timeouts", "up")),
-    "disk": tuple(TIER_METRICS),
-    "store": tuple(name for name in TIER_METRICS if name not in ("capacity_bytes", "used_bytes")),
+_LACKING = {
+    "host": ("damaged_blocks", "errors", "timeouts", "up"),
+    "disk": ("suspended_requests",),
+    "store": ("suspended_requests", "capacity_bytes", "used_bytes"),
 }
+TIER_METRICS_OF = {tier: tuple(name for name in TIER_METRICS if name not in _LACKING[tier]) for tier in _LACKING}
+# The host's metrics that the first rank's worker reports, since it does the copying.
+COPY_METRICS = ("read_bytes", "read_seconds", "written_bytes", "write_seconds")
 MEDIA_METRICS: dict[str, tuple[Literal["counter", "gauge"], str]] = {
     "queries": ("counter", "Images, videos and other items looked up."),
     "hits": ("counter", "Items found."),

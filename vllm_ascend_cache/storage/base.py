@@ -27,8 +27,14 @@ class StorageBackend(Protocol):
     def epoch(self, namespace: bytes) -> bytes:
         """The namespace's present epoch. If it is lost, a new one is made, so older entries are never found again."""
 
-    def renew_epoch(self, namespace: bytes) -> None:
-        """Put all the namespace's entries out of every engine's reach."""
+    def find_epoch(self, namespace: bytes) -> bytes | None:
+        """As `epoch`, but writes nothing."""
+
+    def renew_epoch(self, namespace: bytes, reset_time: int = 0) -> None:
+        """Put all the namespace's entries out of every engine's reach.
+
+        Full storage does that too, but raises OSError because it cannot record `reset_time` for the other engines.
+        """
 
     def contains(self, identities: Sequence[StorageKey]) -> list[bool]: ...
 

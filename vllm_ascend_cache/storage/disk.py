@@ -3,7 +3,6 @@
 import fcntl
 import os
 import re
-import secrets
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -14,6 +13,7 @@ import numpy as np
 
 from vllm_ascend_cache.storage.base import Usage
 from vllm_ascend_cache.storage.disk_index import Index, transaction
+from vllm_ascend_cache.storage.epochs import new_epoch
 from vllm_ascend_cache.storage.file_io import PAGE, READ_BYTES, fill
 from vllm_ascend_cache.storage.format import (
     EPOCH_BYTES,
@@ -64,17 +64,30 @@ class DiskStore:
                     return index.usage()
 
     def epoch(self, namespace: bytes) -> bytes:
-        if epoch := self._read_epoch(namespace):
+        if epoch := self.find_epoch(namespace):
             return epoch
         self.create()
         with transaction(self.root):
-            return self._read_epoch(namespace) or self._write_epoch(namespace)
+            return self.find_epoch(namespace) or self._write_epoch(namespace, new_epoch())
 
-    def renew_epoch(self, namespace: bytes) -> None:
+    def find_epoch(self, namespace: bytes) -> bytes | None:
+        with suppress(FileNotFoundError), self._epoch_path(namespace).open("rb") as file:
+            if len(epoch := file.read(EPOCH_BYTES + 1)) == EPOCH_BYTES:
+                return epoch
+        return None
+
+    def renew_epoch(self, namespace: bytes, reset_time: int = 0) -> None:
         self.create()
-        # First, and by a deletion, because that works on a full disk too.
-        self._epoch_path(namespace).unlink(missing_ok=True)
-        _sync(self.root / "epochs")
+        try:
+            with transaction(self.root):
+                self._write_epoch(namespace, new_epoch(reset_time))
+        except OSError:
+            # A deletion works on a full disk too.
+            self._epoch_path(namespace).unlink(missing_ok=True)
+            if reset_time:
+                raise
+        finally:
+            _sync(self.root / "epochs")
         with suppress(OSError), transaction(self.root) as index:
             index.demote(namespace[:_OWNER_BYTES])
 
@@ -208,16 +221,12 @@ class DiskStore:
     def _epoch_path(self, namespace: bytes) -> Path:
         return self.root / "epochs" / namespace.hex()
 
-    def _read_epoch(self, namespace: bytes) -> bytes | None:
-        with suppress(FileNotFoundError), self._epoch_path(namespace).open("rb") as file:
-            if len(epoch := file.read(EPOCH_BYTES + 1)) == EPOCH_BYTES:
-                return epoch
-        return None
-
-    def _write_epoch(self, namespace: bytes) -> bytes:
-        epoch, flags = secrets.token_bytes(EPOCH_BYTES), os.O_WRONLY | os.O_CREAT | os.O_TRUNC
-        with open(os.open(self._epoch_path(namespace), flags, 0o600), "wb") as file:
+    def _write_epoch(self, namespace: bytes, epoch: bytes) -> bytes:
+        """Under the lock."""
+        part = self._epoch_path(namespace).with_suffix(".part")
+        with open(os.open(part, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
             file.write(epoch)
+        part.replace(self._epoch_path(namespace))
         return epoch
 
     def _evict(self, index: Index, room: int, evicted: list[str]) -> bool:

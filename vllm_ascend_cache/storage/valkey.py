@@ -14,6 +14,7 @@ from typing import Any
 from valkey import Valkey, exceptions
 
 from vllm_ascend_cache.storage.base import Usage
+from vllm_ascend_cache.storage.epochs import new_epoch
 from vllm_ascend_cache.storage.format import (
     EPOCH_BYTES,
     HEADER_BYTES,
@@ -77,13 +78,24 @@ class ValkeyStore:
             while not (epoch := client.get(key)) or len(epoch) != EPOCH_BYTES:
                 if epoch is not None:
                     client.delete(key)
-                client.set(key, secrets.token_bytes(EPOCH_BYTES), ex=self._ttl, nx=True)
+                client.set(key, new_epoch(), ex=self._ttl, nx=True)
             return epoch
 
-    def renew_epoch(self, namespace: bytes) -> None:
-        # A deletion works on a server that is out of memory too. The old entries expire, or are evicted first.
+    def find_epoch(self, namespace: bytes) -> bytes | None:
         with self._guarded():
-            self.nodes.client_for(key := _epoch_key(namespace)).delete(key)
+            epoch = self.nodes.client_for(key := _epoch_key(namespace)).get(key)
+        return epoch if epoch and len(epoch) == EPOCH_BYTES else None
+
+    def renew_epoch(self, namespace: bytes, reset_time: int = 0) -> None:
+        """The old entries expire, or are evicted first."""
+        with self._guarded():
+            client = self.nodes.client_for(key := _epoch_key(namespace))
+            try:
+                client.set(key, new_epoch(reset_time), ex=self._ttl)
+            except exceptions.ResponseError:
+                # A deletion works on a server that is out of memory too.
+                client.delete(key)
+                raise
 
     def contains(self, identities: Sequence[StorageKey]) -> list[bool]:
         return self._for_each([_key(one.name) for one in identities], lambda batch, key: batch.exists(key))

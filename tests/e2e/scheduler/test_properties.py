@@ -18,6 +18,7 @@ CASES = {
     "priority-async": dict(num_blocks=14, policy="priority", async_scheduling=True, options={"decode_reserve": 1}),
     "mtp": dict(num_blocks=16, num_drafts=2, options={"retention_policy": "lru"}),
     "hybrid": dict(num_blocks=32, layout="hybrid"),
+    "hybrid-states-first": dict(num_blocks=32, layout="hybrid-states-first"),
     "hybrid-async-mtp": dict(num_blocks=40, layout="hybrid", async_scheduling=True, num_drafts=1),
     "window": dict(num_blocks=28, layout="window"),
     "connector-async": dict(num_blocks=16, connector=True, async_scheduling=True),

@@ -9,7 +9,7 @@ from vllm_ascend_cache.eviction import POLICIES
 
 POOL = 64
 URGENT = {"cache_priority": 80}
-each_layout = pytest.mark.parametrize("layout", ["dense", "hybrid", "window"])
+each_layout = pytest.mark.parametrize("layout", ["dense", "hybrid", "hybrid-states-first", "window"])
 
 
 def survives_a_flood(rig, xargs, pause=0):

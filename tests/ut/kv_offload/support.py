@@ -1,10 +1,12 @@
-"""A hierarchy of tiers with no engine: the tests copy a block's bytes in and out of the slots themselves."""
+"""Tiers with no engine: the tests copy a block's bytes in and out of the slots themselves."""
 
 import hashlib
+import itertools
 import threading
+import time
 
-from rigs.waiting import wait_until
 from vllm_ascend_cache.eviction import RetentionPolicy
+from vllm_ascend_cache.kv_offload.io.runtime import Runtime
 from vllm_ascend_cache.kv_offload.layout import SlotLayout, group_of, key_of
 from vllm_ascend_cache.kv_offload.region import Region
 from vllm_ascend_cache.kv_offload.scheduler.manager import TierManager
@@ -15,7 +17,7 @@ from vllm_ascend_cache.storage.format import StorageKey
 
 NAMESPACE = bytes(range(32))
 DENSE = SlotLayout(block_size=16, lane_bytes=1024, group_bytes=(4096,))
-# A state is no whole number of lanes, and comes first, as in Qwen3.5.
+# A state is no whole number of lanes.
 HYBRID = SlotLayout(block_size=16, lane_bytes=1024, group_bytes=(3000, 3000, 4096), state_groups=(0, 1))
 
 
@@ -61,16 +63,24 @@ class Gated:
 
 
 class Engine:
-    def __init__(self, num_slots, *, layout=DENSE, ranks=1, timeout=5, policy="lru", namespace=NAMESPACE, **stores):
+    def __init__(self, num_slots, *, layout=DENSE, ranks=1, timeout=5, policy="lru", runtime=None, **stores):
         """Each further keyword is a tier's name, with a store or with a store and its write rate."""
         self.layout = layout
         self.regions = [Region.create(layout, num_slots) for _ in range(ranks)]
         pairs = {name: one if isinstance(one, tuple) else (one, None) for name, one in stores.items()}
-        lower = [TierSpec(name, store, None, rate) for name, (store, rate) in pairs.items()]
+        specs = [TierSpec(name, store, None, rate) for name, (store, rate) in pairs.items()]
         retention = RetentionPolicy(policy, num_slots)
         self.tiers = TierManager(
-            self.regions, lower, namespace, retention, timeout, lambda s: Publisher(s, None, "", 0)
+            self.regions,
+            specs,
+            NAMESPACE,
+            retention,
+            timeout,
+            lambda s: Publisher(s, None, "", 0),
+            runtime or Runtime(),
         )
+        self._sleep = runtime.sleep if runtime else time.sleep
+        self._arrivals = itertools.count()
 
     def __enter__(self):
         return self
@@ -79,11 +89,22 @@ class Engine:
         self.tiers.close()
 
     def count(self, tier, name):
-        groups = {"host": self.tiers.metrics} | {one.name: one.metrics for one in self.tiers.lower}
+        groups = {"host": self.tiers.metrics} | {one.name: one.metrics for one in self.tiers.secondary}
         return groups[tier].values[name]
 
-    def begin(self, hashes, **options):
-        session = RequestTierState(self.tiers, **options)
+    def step(self):
+        self._sleep(0.002)
+        self.tiers.poll()
+
+    def step_until(self, condition, seconds=60):
+        deadline = self.tiers.runtime.now() + seconds
+        self.tiers.poll()
+        while not condition():
+            assert self.tiers.runtime.now() < deadline, f"still false after {seconds} s"
+            self.step()
+
+    def begin(self, hashes, scheduling_priority=0, **options):
+        session = RequestTierState(self.tiers, (scheduling_priority, next(self._arrivals)), **options)
         session.final_hashes = hashes
         session.begin([], is_full_hit=False)
         return session
@@ -112,8 +133,9 @@ class Engine:
 
     def serve(self, hashes, store=True, promised=0, states=(-1,), **options):
         """One request from start to end. Returns how many blocks were restored."""
+        self.tiers.poll()
         session = self.begin(hashes, **options)
-        wait_until(lambda: session.restore(hashes, promised))
+        self.step_until(lambda: session.restore(hashes, promised))
         restored = self.load(session)
         if store:
             session.finish_store(self.start_store(session, hashes, states))
@@ -122,8 +144,8 @@ class Engine:
 
     def settle(self):
         host = self.tiers.host
-        wait_until(lambda: not self.tiers.is_writing and host.num_unpinned_slots == host.num_slots)
-        assert not self.tiers.holders and len(host) + len(host._free) == host.num_slots
+        self.step_until(lambda: not self.tiers.is_writing and host.num_unpinned_slots == host.num_slots)
+        assert not self.tiers.queue.num_pinned and len(host) + len(host._free) == host.num_slots
 
     def _views(self, slot, key):
         return [view for region in self.regions for view in region.views(slot, group_of(key))]

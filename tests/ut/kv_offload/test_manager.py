@@ -1,5 +1,6 @@
 import random
 import time
+from functools import partial
 
 import pytest
 
@@ -7,7 +8,7 @@ from rigs.waiting import wait_until
 from tests.ut.kv_offload.support import DENSE, HYBRID, Engine, Gated, chain
 from vllm_ascend_cache.eviction import POLICIES
 from vllm_ascend_cache.kv_offload.hand_off import HandOff
-from vllm_ascend_cache.kv_offload.scheduler import write_back
+from vllm_ascend_cache.kv_offload.io import write_back
 from vllm_ascend_cache.storage.disk import DiskStore
 
 A, B = chain("a", 6), chain("b", 6)
@@ -71,20 +72,24 @@ def test_each_block_is_credited_to_the_tier_that_it_came_from(filled):
 def test_a_restore_waits_for_room_that_another_holds_and_is_no_miss(filled):
     with Engine(8, disk=filled) as engine:
         first, second = engine.begin(A), engine.begin(B)
-        wait_until(lambda: first.restore(A))
+        engine.step_until(lambda: first.restore(A))
         until = time.monotonic() + 0.7
         while time.monotonic() < until:
+            engine.step()
             assert not second.restore(B)
         assert engine.load(first) == 6
-        wait_until(lambda: second.restore(B))
+        engine.step_until(lambda: second.restore(B))
         assert engine.load(second) == 6
 
 
 def test_two_requests_for_one_prefix_read_it_once(filled):
     with Engine(8, disk=filled) as engine:
         sessions = [engine.begin(A), engine.begin(A)]
-        wait_until(lambda: all([session.restore(A) for session in sessions]))
-        assert list(map(engine.load, sessions)) == [6, 6] and engine.count("disk", "read_bytes") == 6 * 4096
+        assert [session.restore(A) for session in sessions] == [False, False]
+        for session in sessions:
+            engine.step_until(partial(session.restore, A))
+            assert engine.load(session) == 6
+        assert engine.count("disk", "read_bytes") == 6 * 4096
 
 
 def test_1000_cancelled_restores_leave_none_outstanding(filled):
@@ -94,7 +99,7 @@ def test_1000_cancelled_restores_leave_none_outstanding(filled):
             session = engine.begin(hashes := (A, B)[index % 2])
             session.restore(hashes)
             if index < 2:
-                wait_until(lambda session=session, hashes=hashes: session.restore(hashes) or session.held)
+                engine.step_until(lambda session=session, hashes=hashes: session.restore(hashes) or session.held)
                 wait_until(lambda: "read_into" in store.calls)
             session.finish()
         store.gate.set()
@@ -107,10 +112,10 @@ def test_a_disk_that_hangs_costs_one_timeout_and_is_used_again_when_it_answers(f
     store = Gated(filled, hanging)
     with Engine(20, timeout=0.1, disk=store) as engine:
         assert engine.serve(A, store=False) == 0 and engine.count("disk", "timeouts") == 1
-        wait_until(lambda: not engine.tiers.lower[0].is_usable)
+        engine.step_until(lambda: not engine.tiers.secondary[0].is_usable)
         assert engine.begin(B).restore(B)
         store.gate.set()
-        wait_until(lambda: engine.tiers.lower[0].is_usable)
+        engine.step_until(lambda: engine.tiers.secondary[0].is_usable)
         engine.settle()
         assert engine.serve(B) == 6
 
@@ -128,7 +133,7 @@ def test_a_slow_disk_drops_stores_and_holds_up_nothing(disk):
 
 
 def test_the_write_rate_holds_blocks_back_until_shutdown(disk):
-    with Engine(20, disk=(disk, 4096 / write_back._BURST_SECONDS)) as engine:
+    with Engine(20, disk=(disk, 4096 / write_back.BURST_SECONDS)) as engine:
         engine.serve(A)
         wait_until(lambda: disk.usage().num_entries == 2)
         time.sleep(0.1)
@@ -141,7 +146,6 @@ def test_a_store_in_flight_during_a_reset_comes_to_nothing(disk):
         session = engine.begin(A)
         keys = engine.start_store(session, A[:3])
         assert engine.tiers.reset()
-        engine.tiers.is_suspended = False
         # Its slots are still being written, so nobody else gets them.
         other = engine.begin(B)
         others = engine.start_store(other, B)
@@ -153,11 +157,11 @@ def test_a_store_in_flight_during_a_reset_comes_to_nothing(disk):
         assert engine.serve(A, store=False) == 0 == disk.usage().num_entries
 
 
-def test_nothing_is_stored_from_a_device_that_has_not_been_emptied_since(disk):
+def test_after_a_weight_change_a_running_request_stores_nothing_and_new_entries_are_private(disk):
     with Engine(8, disk=disk) as engine:
+        running = engine.begin(A)
         engine.tiers.weights_changed()
-        assert [engine.serve(A), engine.serve(A)] == [0, 0]
-        engine.tiers.is_suspended = False
+        assert not engine.start_store(running, A)
         assert [engine.serve(A), engine.serve(A)] == [0, 6]
     with Engine(8, disk=disk) as engine:
         assert disk.usage().num_entries == 6 and engine.serve(A) == 0
@@ -167,10 +171,9 @@ def test_a_tier_that_cannot_confirm_a_reset_is_not_read(filled):
     store = Gated(filled, "renew_epoch")
     with Engine(8, timeout=0.05, disk=store) as engine:
         assert not engine.tiers.reset()
-        engine.tiers.is_suspended = False
         assert engine.serve(A, store=False) == 0
         store.gate.set()
-        wait_until(lambda: engine.tiers.lower[0].is_usable)
+        engine.step_until(lambda: engine.tiers.secondary[0].is_usable)
         assert engine.serve(A) == 0
 
 
@@ -181,9 +184,10 @@ def test_a_decoder_waits_for_what_was_promised_but_not_for_ever(disk):
         assert hasty.serve(A, store=False, promised=6) == 0 and hasty.count("disk", "timeouts") == 1
         session, until = decode.begin(A), time.monotonic() + 0.1
         while time.monotonic() < until:
+            decode.step()
             assert not session.restore(A, 6)
         store.gate.set()
-        wait_until(lambda: session.restore(A, 6))
+        decode.step_until(lambda: session.restore(A, 6))
         assert decode.load(session) == 6
 
 
@@ -209,9 +213,9 @@ def test_random_overlapping_requests_never_load_a_wrong_block_and_leak_no_slot(t
         hashes = chain(rng.randrange(5), rng.randint(1, 8))
         session, keys = engine.begin(hashes, priority=rng.choice([0, 0, 9]), ttl=60), []
         try:
-            while not session.restore(hashes):
-                yield
             yield
+            while not session.begin([], is_full_hit=False) and not session.restore(hashes):
+                yield
             restored += engine.load(session)
             for end in range(1, len(hashes) + 1, 3):
                 keys = engine.start_store(session, hashes[:end])
@@ -233,8 +237,8 @@ def test_random_overlapping_requests_never_load_a_wrong_block_and_leak_no_slot(t
                 live.remove(one)
             if step % 500 == 499:
                 assert engine.tiers.reset()
-                engine.tiers.is_suspended = False
             time.sleep(0)
+            engine.tiers.poll()
         for one in live:
             one.close()
         engine.settle()

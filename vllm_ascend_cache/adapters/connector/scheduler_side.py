@@ -1,21 +1,21 @@
-"""The connector's work in the scheduler: a session for each request, over one hierarchy of tiers."""
+"""The connector's work in the scheduler: the tiers, and each request's state in them."""
 
+import itertools
 import logging
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from vllm_ascend_cache import settings
 from vllm_ascend_cache.adapters import compat, metrics, scheduler
 from vllm_ascend_cache.adapters.connector import namespace
-from vllm_ascend_cache.adapters.connector.lora import Adapters
 from vllm_ascend_cache.adapters.connector.worker_side import Rank
 from vllm_ascend_cache.common.sizes import gib
-from vllm_ascend_cache.common.weight_versions import WeightVersions
 from vllm_ascend_cache.eviction import RetentionPolicy
 from vllm_ascend_cache.kv_offload import tier_specs
 from vllm_ascend_cache.kv_offload.hand_off import HandOff
+from vllm_ascend_cache.kv_offload.io.runtime import Runtime
 from vllm_ascend_cache.kv_offload.region import Region
 from vllm_ascend_cache.kv_offload.scheduler.manager import TierManager
 from vllm_ascend_cache.kv_offload.scheduler.request_state import RequestTierState
@@ -33,81 +33,93 @@ class SchedulerSide:
         if any((rank.layout, rank.tensors) != (ranks[0].layout, ranks[0].tensors) for rank in ranks):
             raise settings.SettingError("KV tiers cannot be used with ranks whose caches differ in shape.")
         options = settings.current()
-        lower = tier_specs.open_all(options)
-        parts = namespace.describe(config, ranks[0].tensors, len(ranks)) if lower else {}
-        regions = [Region(rank.layout, rank.region, populate=bool(lower)) for rank in ranks]
+        specs = tier_specs.open_all(options)
+        parts = namespace.describe(config, ranks[0].tensors, len(ranks)) if specs else {}
+        regions = [Region(rank.layout, rank.region, populate=bool(specs)) for rank in ranks]
         self.tiers = TierManager(
             regions,
-            lower,
-            namespace.namespace_of(parts) if lower else secrets.token_bytes(NAMESPACE_BYTES),
+            specs,
+            namespace.namespace_of(parts) if specs else secrets.token_bytes(NAMESPACE_BYTES),
             RetentionPolicy(options.retention_policy, regions[0].num_slots, priority_share=options.priority_share),
             options.tier_timeout,
             partial(metrics.publisher, config),
+            Runtime(),
         )
-        self.sessions: dict[str, RequestTierState] = {}
+        self.requests: dict[str, RequestTierState] = {}
+        # Whether the workers must finish every copy before the next step.
+        self.must_flush = False
         self._hand_off = HandOff(parts)
-        self._weight_versions = WeightVersions(ranks[0].weight_versions)
-        self._num_weight_changes = self._weight_versions.num_weight_changes
-        self._adapters = Adapters(self._weight_versions)
-        # By request id, for those with an adapter.
-        self._is_faithful: dict[str, Callable[[], bool]] = {}
+        self._arrivals = itertools.count()
+        self._has_priorities = config.scheduler_config.policy == "priority"
         self._speculates = config.speculative_config is not None
+        # Those that vLLM's half will not load for while other loads bring the same blocks.
+        self._behind_loads: set[str] = set()
         self._announce(len(ranks))
 
     def add(self, request: "Request") -> None:
-        if request.lora_request:
-            self._is_faithful[request.request_id] = self._adapters.salt(request)
+        rank = (request.priority if self._has_priorities else 0, next(self._arrivals))
         publishes = self._hand_off.is_prefill(request.kv_transfer_params)
-        self.sessions[request.request_id] = RequestTierState(
-            self.tiers, *scheduler.priority_of(request, settings.current()), publishes
-        )
+        state = RequestTierState(self.tiers, rank, *scheduler.priority_of(request, settings.current()), publishes)
+        self.requests[request.request_id] = state
+        # Streamed input replaces tokens that were hashed already.
+        if request.resumable:
+            state.bar()
 
-    def session(self, request_id: str) -> RequestTierState:
-        """Barred first, if its adapter is no longer the one that its hashes name."""
-        session = self.sessions[request_id]
-        if request_id in self._is_faithful and not self._is_faithful[request_id]():
-            session.disable()
-        return session
+    def bar(self, request: "Request") -> None:
+        self.requests[request.request_id].bar()
+
+    def rank_of(self, request: "Request") -> tuple[int, int]:
+        return self.requests[request.request_id].rank
+
+    def is_waiting(self, request: "Request") -> bool:
+        """Whether a lookup for this waiting request would only be put off again."""
+        if request.num_computed_tokens:
+            return False
+        return request.request_id in self._behind_loads or self.requests[request.request_id].is_waiting
+
+    def wait_for_a_load(self, request: "Request") -> None:
+        self._behind_loads.add(request.request_id)
 
     def restore(self, request: "Request", num_local_tokens: int) -> bool:
-        """Whether the request's session holds all that it is going to."""
-        layout = self.tiers.layout
+        """Whether the host holds, for this request, all that it is going to."""
+        layout, state = self.tiers.layout, self.requests[request.request_id]
+        # A preempted request first waits for its own stores. 0.23 would fail an assertion otherwise.
+        if state.is_copying:
+            return False
         start = num_local_tokens // layout.block_size
         # The last token must be computed for its logits. Only plain attention can do that in a block that it loads.
         stop = min((request.num_tokens - 1) // layout.block_size, len(request.block_hashes))
         is_full_hit = start >= stop
         if not (is_full_hit or layout.state_groups or self._speculates):
             stop = len(request.block_hashes)
-        # Streamed input replaces tokens that were hashed already.
-        if not request.resumable:
-            self.sessions[request.request_id].begin(request.block_hashes[:start], is_full_hit)
+        state.begin(request.block_hashes[:start], is_full_hit)
         wanted = () if compat.skips_external_kv(request) else request.block_hashes[start:stop]
         num_promised = 0 if request.num_preemptions else self._hand_off.num_promised(request.kv_transfer_params)
-        return self.session(request.request_id).restore(wanted, max(0, num_promised - start))
+        return state.restore(wanted, max(0, num_promised - start))
+
+    def finish_load(self, request_id: str) -> None:
+        self._behind_loads.clear()
+        self.requests[request_id].finish_load()
+        self.forget_if_over(request_id)
 
     def finish(self, request: "Request") -> dict[str, Any] | None:
         """The request has ended. Returns its answer's `kv_transfer_params`."""
-        session = self.sessions.get(request.request_id)
-        if session is None:
+        state = self.requests.get(request.request_id)
+        if state is None:
             return None
-        session.final_hashes = request.block_hashes
+        state.final_hashes = request.block_hashes
         if not self._hand_off.is_prefill(request.kv_transfer_params):
             return None
         num_blocks = request.num_prompt_tokens // self.tiers.layout.block_size
-        return self._hand_off.promise(session.num_published(request.block_hashes[:num_blocks]))
+        return self._hand_off.promise(state.num_published(request.block_hashes[:num_blocks]))
 
     def forget_if_over(self, request_id: str) -> None:
-        if self.sessions[request_id].is_over:
-            del self.sessions[request_id]
-            self._is_faithful.pop(request_id, None)
+        if self.requests[request_id].is_over:
+            del self.requests[request_id]
 
-    def check_weights(self) -> None:
-        if self._weight_versions.num_weight_changes != self._num_weight_changes:
-            self._num_weight_changes = self._weight_versions.num_weight_changes
-            if not self.tiers.is_suspended:
-                logger.warning("The weights have changed. KV that is stored from now on serves this engine alone.")
-            self.tiers.weights_changed()
-            self._hand_off = HandOff({"weights": self.tiers.namespace.hex()})
+    def weights_changed(self) -> None:
+        self.tiers.weights_changed()
+        self._hand_off = HandOff({"weights": self.tiers.scope.namespace.hex()})
 
     def _announce(self, num_ranks: int) -> None:
         layout, num_slots = self.tiers.layout, self.tiers.host.num_slots

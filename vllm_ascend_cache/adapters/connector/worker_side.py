@@ -14,16 +14,14 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm_ascend_cache.adapters import metrics
 from vllm_ascend_cache.common.shared_memory import Address
 from vllm_ascend_cache.common.sizes import gib
-from vllm_ascend_cache.common.weight_versions import WeightVersions
 from vllm_ascend_cache.kv_offload.layout import SlotLayout
 from vllm_ascend_cache.kv_offload.region import Region
 from vllm_ascend_cache.kv_offload.scheduler.host import HOST
-from vllm_ascend_cache.kv_offload.scheduler.manager import COPY_METRICS
 from vllm_ascend_cache.kv_offload.worker.copier import KVTensors, Pair
 from vllm_ascend_cache.kv_offload.worker.self_test import self_test
 from vllm_ascend_cache.kv_offload.worker.transfers import Finished, Transfers
 from vllm_ascend_cache.metrics.group import MetricGroup
-from vllm_ascend_cache.metrics.series import tier_series
+from vllm_ascend_cache.metrics.series import COPY_METRICS, tier_series
 from vllm_ascend_cache.settings import SettingError
 
 if TYPE_CHECKING:
@@ -40,7 +38,6 @@ class Rank(KVConnectorHandshakeMetadata):
     layout: SlotLayout
     tensors: list[list[str]]
     region: Address
-    weight_versions: Address
 
 
 @dataclass
@@ -71,9 +68,8 @@ class WorkerSide:
         num_slots = _num_slots(config, layout)
         self_test(tensors, layout)
         self.region = Region.create(layout, num_slots)
-        self.weight_versions = WeightVersions.create()
         self.transfers = Transfers(tensors, self.region)
-        self.rank = Rank(layout, tensors.describe(), self.region.address, self.weight_versions.address)
+        self.rank = Rank(layout, tensors.describe(), self.region.address)
         is_first, publisher_for = get_tensor_model_parallel_rank() == 0, partial(metrics.publisher, config)
         self._metrics = MetricGroup(partial(tier_series, HOST), COPY_METRICS, publisher_for) if is_first else None
 

@@ -3,15 +3,14 @@
 import json
 import os
 import shutil
-from functools import cache, partial
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from vllm_ascend_cache import settings
-from vllm_ascend_cache.adapters import compat, metrics
+from vllm_ascend_cache.adapters import compat, metrics, weights
 from vllm_ascend_cache.common import host_memory
 from vllm_ascend_cache.common.shared_memory import Address
 from vllm_ascend_cache.common.sizes import gib
-from vllm_ascend_cache.common.weight_versions import WeightVersions
 from vllm_ascend_cache.kv_offload import tier_specs
 from vllm_ascend_cache.metrics.group import MetricGroup
 from vllm_ascend_cache.metrics.series import MEDIA_METRICS, media_series
@@ -35,7 +34,7 @@ class Plan(NamedTuple):
     # Where the processor cache is, if it is shared.
     directory: str | None
     # Where a worker says that the weights have changed.
-    weight_versions: Address
+    weight_versions: Address | None
 
 
 def plan_of(config: "VllmConfig") -> Plan | None:
@@ -55,11 +54,11 @@ def configure(config: "VllmConfig", has_worker: bool) -> tuple[list[str], list[s
     rank, num_servers = compat.api_process(config.parallel_config)
     if num_servers > 1 and rank >= 0 and _INHERITED in os.environ:
         *fields, address = json.loads(os.environ[_INHERITED])
-        plan = Plan._make((*fields, Address(*address)))
+        plan = Plan._make((*fields, Address(*address) if address else None))
     else:
         encoder_bytes = 0 if obstacles["encoder"] else _encoder_bytes()
         processor = (0, None) if obstacles["processor"] else _place_processor_cache(config, num_servers)
-        plan = Plan(encoder_bytes, *processor, _weight_versions().address)
+        plan = Plan(encoder_bytes, *processor, weights.address_of(config))
         if rank < 0:
             os.environ[_INHERITED] = json.dumps(plan)
     setattr(config.observability_config, _PLAN, plan)
@@ -120,8 +119,3 @@ def _place_processor_cache(config: "VllmConfig", num_servers: int) -> tuple[int,
             raise SettingError(f"{scratch.SHM} cannot be used ({error}). Set {variable('processor_dir')}.") from None
     # vLLM needs /dev/shm too, and would die of SIGBUS if it were full.
     return min(wanted, shutil.disk_usage(directory).total // 2), str(directory.absolute())
-
-
-@cache
-def _weight_versions() -> WeightVersions:
-    return WeightVersions.create()

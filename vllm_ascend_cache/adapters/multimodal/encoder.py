@@ -1,7 +1,6 @@
 """Encoder outputs in host RAM, behind vLLM's cache of them on the device."""
 
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -10,7 +9,6 @@ from vllm.distributed import get_tp_group
 from vllm.multimodal.inputs import MultiModalFeatureSpec
 
 from vllm_ascend_cache.adapters.multimodal import metrics_for, plan_of
-from vllm_ascend_cache.common.weight_versions import WeightVersions
 from vllm_ascend_cache.multimodal.in_memory import MemoryCache
 
 if TYPE_CHECKING:
@@ -100,9 +98,6 @@ class EncodingRunner(_Runner):
     def weights_will_change(self) -> None:
         super().weights_will_change()
         self._forget_outputs()
-        if plan := plan_of(self.vllm_config):
-            with suppress(OSError):  # The front end is on another host.
-                WeightVersions(plan.weight_versions).weights_change()
 
     def _forget_outputs(self) -> None:
         if self.host_encoder_cache:

@@ -21,10 +21,11 @@ logger = logging.getLogger("vllm.ascend_cache")
 
 def configure(vllm_config: VllmConfig, has_tiers: bool = False) -> tuple[list[str], list[str]]:
     """Install the block manager in a finished configuration. Returns phrases for what is active, and what is idle."""
-    from vllm_ascend_cache.adapters import metrics
+    from vllm_ascend_cache.adapters import metrics, weights
     from vllm_ascend_cache.adapters.scheduler import selection
 
     metrics.export(vllm_config)
+    weights.share_versions(vllm_config)
     if obstacle := selection.install(vllm_config.scheduler_config, has_tiers):
         return [], [f"decode reserve, retention and block metrics ({obstacle})"]
 

@@ -1,4 +1,4 @@
-"""The mixin that attaches admission, retention, metrics and trace recording to a scheduler."""
+"""The mixin that attaches admission, retention, invalidation, metrics and trace recording to a scheduler."""
 
 import logging
 import time
@@ -11,8 +11,9 @@ from vllm.v1.metrics.stats import SchedulerStats
 from vllm.v1.request import Request
 
 from vllm_ascend_cache import settings
-from vllm_ascend_cache.adapters import compat, metrics, scheduler
+from vllm_ascend_cache.adapters import compat, metrics, scheduler, weights
 from vllm_ascend_cache.adapters.scheduler.gate import AdmissionGate
+from vllm_ascend_cache.adapters.scheduler.invalidation import Invalidator
 from vllm_ascend_cache.adapters.scheduler.pool import RetentionQueue, forget_uncomputed_blocks
 from vllm_ascend_cache.eviction import RetentionPolicy, RetentionStats
 from vllm_ascend_cache.metrics.publishing import Publisher
@@ -31,11 +32,13 @@ _STEPS_PER_RESERVE_GAUGE = 16
 
 
 class BlockManagerMixin(_Scheduler):
-    """Goes before any subclass of vLLM's `Scheduler`. Every method calls the one that it overrides."""
+    """Goes before any subclass of vLLM's `Scheduler`. Our other mixins go before it."""
 
     _publisher: Publisher | None = None
     _trace: TraceRecorder | None = None
     retention_queue: RetentionQueue | None = None
+    # Whether `is_parked` can be true.
+    parks_requests = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -54,6 +57,9 @@ class BlockManagerMixin(_Scheduler):
             )
             self.retention_queue = RetentionQueue(manager, policy)
             self._trace = self._open_trace()
+        self.invalidator = Invalidator(manager, self.retention_queue)
+        self.weight_versions = weights.versions_of(self.vllm_config)
+        self._num_weight_changes = self.weight_versions.num_weight_changes
 
         self._num_reserved_blocks = 0
         self._num_busy_steps = 0
@@ -64,6 +70,7 @@ class BlockManagerMixin(_Scheduler):
 
     @override
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
+        self.check_weights()
         self.admission_gate.new_step_starts()
         output = super().schedule(*args, **kwargs)
         num_running, num_waiting = self.get_request_counts()
@@ -89,6 +96,22 @@ class BlockManagerMixin(_Scheduler):
             self._trace.close()
         super().shutdown()
 
+    def is_parked(self, request: Request) -> bool:
+        """Whether the scheduler is to pass over this waiting request for now."""
+        return False
+
+    def bar_from_tiers(self, request: Request) -> None:
+        """Its hashes do not name its KV for other engines, or not at all."""
+
+    def check_weights(self) -> None:
+        if self.weight_versions.num_weight_changes != self._num_weight_changes:
+            self._num_weight_changes = self.weight_versions.num_weight_changes
+            self.weights_changed()
+
+    def weights_changed(self) -> None:
+        logger.info("The weights have changed, so the prefix cache is emptied.")
+        self.invalidator.invalidate(self.requests.values())
+
     def block_stats(self) -> BlockStats:
         queue, deferred = self.retention_queue, self.admission_gate.num_deferred
         num_idle = self.kv_cache_manager.block_pool.get_num_free_blocks()
@@ -112,10 +135,12 @@ class BlockManagerMixin(_Scheduler):
     def _preempt_request(self, request: Request, *args: Any, **kwargs: Any) -> None:
         forget_uncomputed_blocks(self.kv_cache_manager, request)
         super()._preempt_request(request, *args, **kwargs)
+        self.invalidator.blocks_freed(request)
 
     @override
     def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> object:
         self._grant_priority(request)
+        self.invalidator.blocks_freed(request)
         if self._trace and (request.num_computed_tokens or request.num_output_tokens):
             arrival = time.monotonic() - (time.time() - request.arrival_time)
             self._trace.write(request.block_hashes, request.num_prompt_tokens, request.num_output_tokens, arrival)

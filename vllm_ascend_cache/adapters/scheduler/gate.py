@@ -41,13 +41,15 @@ class AdmissionGate:
         # Admitted, but not running until a connector has loaded their blocks.
         self._loading: list[Request] = []
         self._owed: int | None = None
+        # The waiting request that found no room in this step.
+        self.refused: Request | None = None
         self.num_deferred: Counter[str] = Counter()
         # The head of the queue is refused again in every step, and counts once.
         self._head_lacked_slot = False
         self._head_lacking_room: str | None = None
 
     def new_step_starts(self) -> None:
-        self._owed = None
+        self._owed = self.refused = None
 
     def num_reserved_blocks(self) -> int:
         """The blocks that started requests are promised and do not hold. Takes time for each of them."""
@@ -68,12 +70,18 @@ class AdmissionGate:
             # The call that every running request makes in every step. Forwarding with ** would slow a step by 5%.
             return self._allocate_slots(request, num_new_tokens, num_lookahead_tokens=num_lookahead_tokens)
         kwargs["num_lookahead_tokens"] = num_lookahead_tokens
-        # A request that holds blocks was admitted before. Holding it back could only pin those blocks for longer.
-        if request.status is _RUNNING or request.num_computed_tokens:
+        if request.status is _RUNNING:
             return self._allocate_slots(request, num_new_tokens, *args, **kwargs)
         # Some of vllm-ascend's schedulers pass these by position.
         kwargs.update(zip(("num_new_computed_tokens", "new_computed_blocks"), args, strict=False))
-        return self._admit(request, num_new_tokens, kwargs)
+        # A request that holds blocks was admitted before. Holding it back could only pin those blocks for longer.
+        if request.num_computed_tokens:
+            blocks = self._allocate_slots(request, num_new_tokens, **kwargs)
+        else:
+            blocks = self._admit(request, num_new_tokens, kwargs)
+        if blocks is None:
+            self.refused = request
+        return blocks
 
     def _admit(self, request: Request, num_new_tokens: int, kwargs: dict[str, Any]) -> KVCacheBlocks | None:
         reserved = 0
@@ -97,7 +105,7 @@ class AdmissionGate:
         if self._owed is not None:
             self._owed += self._reserve.owed_to((request,))
         if kwargs.get("delay_cache_blocks") and self._reserve.num_tokens:
-            self._loading = [one for one in self._loading if _holds_blocks_and_waits(one)] + [request]
+            self._loading = [*filter(_holds_blocks_and_waits, self._loading), request]
         return blocks
 
     def _note_no_room(self, request: Request, hits: KVCacheBlocks | None, reserved: int) -> None:

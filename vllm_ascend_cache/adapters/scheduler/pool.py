@@ -83,6 +83,11 @@ class RetentionQueue(FreeKVCacheBlockQueue):
         self._use([block for block in blocks if self._key_of[block.block_id] is not block.block_hash])
         self.policy.prioritize([block.block_hash for block in blocks], priority, ttl)
 
+    def clear(self) -> None:
+        """No block has a hash any more."""
+        self.policy.clear()
+        self._forget_contents()
+
     # What the pool asks of its queue.
 
     @override
@@ -179,8 +184,7 @@ class RetentionQueue(FreeKVCacheBlockQueue):
     def _reset_prefix_cache(self) -> bool:
         if not self._pool_reset():
             return False
-        self.policy.clear()
-        self._forget_contents()
+        self.clear()
         return True
 
     # Which block stands for which of the policy's keys.

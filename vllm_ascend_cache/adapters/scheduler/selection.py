@@ -43,13 +43,23 @@ def is_installed(config: SchedulerConfig) -> bool:
 
 
 def _mixins(has_tiers: bool) -> tuple[type, ...]:
-    from vllm_ascend_cache.adapters.connector.mixins import TieredScheduler
+    from vllm_ascend_cache.adapters.connector.scheduler_mixin import TieredScheduler
     from vllm_ascend_cache.adapters.scheduler.block_manager import BlockManagerMixin
+    from vllm_ascend_cache.adapters.scheduler.lora import LoRAKeysMixin
+    from vllm_ascend_cache.adapters.scheduler.parking import OldParkingMixin, ParkingMixin
+    from vllm_ascend_cache.adapters.v0_23.restores import RestoreFixes
     from vllm_ascend_cache.adapters.v0_23.scheduler import SchedulerFixes
 
-    fixes = (SchedulerFixes,) if compat.is_0_23() else ()
-    tiers = (TieredScheduler,) if has_tiers else ()
-    return (*tiers, *fixes, BlockManagerMixin)
+    is_0_23 = compat.is_0_23()
+    mixins = {
+        TieredScheduler: has_tiers,
+        RestoreFixes: has_tiers and is_0_23,
+        LoRAKeysMixin: True,
+        OldParkingMixin if is_0_23 else ParkingMixin: True,
+        SchedulerFixes: is_0_23,
+        BlockManagerMixin: True,
+    }
+    return tuple(mixin for mixin, applies in mixins.items() if applies)
 
 
 def _is_upstream(scheduler_cls: str | type | None) -> bool:

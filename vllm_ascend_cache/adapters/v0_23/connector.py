@@ -1,38 +1,50 @@
 """Our connector, in the terms of this line's offloading interfaces."""
 
 import os
-from collections.abc import Collection, Iterator
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import asdict
 
-from vllm.v1.kv_cache_interface import FullAttentionSpec, MambaSpec
-from vllm.v1.kv_offload.base import GPULoadStoreSpec, OffloadingSpec
-from vllm.v1.kv_offload.worker.worker import OffloadingHandler, TransferResult
+from typing_extensions import override
+from vllm.config import VllmConfig
+from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorStats
+from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheSpec, MambaSpec
+from vllm.v1.kv_offload.base import GPULoadStoreSpec, OffloadingSpec, ReqContext
+from vllm.v1.kv_offload.worker.worker import OffloadingHandler, TransferResult, TransferSpec
 
 from vllm_ascend_cache import settings
-from vllm_ascend_cache.adapters import compat
+from vllm_ascend_cache.adapters import compat, patches
 from vllm_ascend_cache.adapters.connector import base
-from vllm_ascend_cache.adapters.connector.worker_side import Slots, WorkerSide
+from vllm_ascend_cache.adapters.connector.worker_side import Rank, Slots, WorkerSide
 from vllm_ascend_cache.kv_offload import tier_specs
 from vllm_ascend_cache.kv_offload.layout import Key
 
 
+@patches.checked
 class AscendCacheConnector(base.Connector):
     prefer_cross_layer_blocks = False
 
     @classmethod
-    def get_required_kvcache_layout(cls, vllm_config: Any) -> None:
+    @override
+    def get_required_kvcache_layout(cls, vllm_config: VllmConfig) -> None:
         return None
 
-    def kind_of(self, group: Any) -> str:
-        spec = group.kv_cache_spec
-        if type(spec) is FullAttentionSpec:
-            return "attention"
-        return "state" if isinstance(spec, MambaSpec) else type(spec).__name__
+    @override
+    def group_kinds(self) -> list[str]:
+        return [_kind_of(group.kv_cache_spec) for group in self._kv_cache_config.kv_cache_groups]
 
+    @override
     def use_transfers(self, side: WorkerSide) -> None:
         self.connector_worker._register_handlers(side)
 
-    def set_xfer_handshake_metadata(self, metadata: Any) -> None:
+    @override
+    def get_kv_connector_stats(self) -> KVConnectorStats | None:
+        """vLLM's logger takes only dicts, which its records become by chance when they pass to another process."""
+        if stats := super().get_kv_connector_stats():
+            stats.data = {direction: list(map(asdict, records)) for direction, records in stats.data.items()}
+        return stats
+
+    @override
+    def set_xfer_handshake_metadata(self, metadata: Mapping[int, Rank]) -> None:
         if tier_specs.names(settings.current()):
             # This line's chain of block hashes starts from a random value without it. The engine reads it next.
             os.environ.setdefault("PYTHONHASHSEED", "0")
@@ -42,26 +54,39 @@ class AscendCacheConnector(base.Connector):
         return bool(compat.transfer_jobs(self.connector_scheduler))
 
 
+def _kind_of(spec: KVCacheSpec) -> str:
+    if type(spec) is FullAttentionSpec:
+        return "attention"
+    return "state" if isinstance(spec, MambaSpec) else type(spec).__name__
+
+
+@patches.checked
 class AscendCacheSpec(OffloadingSpec):
+    @override
     def get_manager(self) -> "_Manager":
         return _Manager()
 
+    @override
     def get_handlers(self, side: WorkerSide) -> Iterator[tuple[type, type, "_Handler"]]:
         handler = _Handler(side)
         yield GPULoadStoreSpec, Slots, handler
         yield Slots, GPULoadStoreSpec, handler
 
 
+@patches.checked
 class _Manager(base.Manager):
-    def lookup(self, key: Key, req_context: Any) -> bool:
+    @override
+    def lookup(self, key: Key, req_context: ReqContext) -> bool:
         return self.holds(key, req_context)
 
 
+@patches.checked
 class _Handler(OffloadingHandler):
     def __init__(self, side: WorkerSide) -> None:
         self._side = side
 
-    def transfer_async(self, job_id: int, spec: tuple[Any, Any]) -> bool:
+    @override
+    def transfer_async(self, job_id: int, spec: TransferSpec) -> bool:
         source, target = spec
         if isinstance(target, Slots):
             self._side.transfers.store(job_id, target.paired_with(source.block_ids))
@@ -69,11 +94,13 @@ class _Handler(OffloadingHandler):
             self._side.transfers.load(job_id, source.paired_with(target.block_ids))
         return True
 
+    @override
     def get_finished(self) -> list[TransferResult]:
         return [
             TransferResult(job, True, num_bytes, seconds, ("GPU", "CPU") if is_store else ("CPU", "GPU"))
             for job, is_store, num_bytes, seconds in self._side.take_finished()
         ]
 
+    @override
     def wait(self, job_ids: Collection[int]) -> None:
         self._side.transfers.wait(job_ids)

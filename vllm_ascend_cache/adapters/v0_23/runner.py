@@ -17,7 +17,6 @@ from vllm_ascend.ascend_config import get_ascend_config
 
 from vllm_ascend_cache.adapters import patches
 from vllm_ascend_cache.adapters.connector.arguments import hiding_ours
-from vllm_ascend_cache.adapters.connector.mixins import TieredRunner
 from vllm_ascend_cache.adapters.multimodal.encoder import EncodingRunner, Scheduled
 from vllm_ascend_cache.adapters.patches import overridden
 from vllm_ascend_cache.adapters.sampling import Sampling, core_for, seed_new_requests, seeds_for
@@ -34,7 +33,7 @@ def _whole_vocabulary() -> Iterator[None]:
 
 
 @patches.checked
-class ModelRunner(EncodingRunner, TieredRunner, WatchedRunner, RunnerFixes):
+class ModelRunner(EncodingRunner, WatchedRunner, RunnerFixes):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.sampler = Sampler(core_for(self.vllm_config))

@@ -6,11 +6,14 @@ from typing import TYPE_CHECKING, Any
 
 from typing_extensions import override
 from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 
+from vllm_ascend_cache.adapters import patches
 from vllm_ascend_cache.adapters.patches import overridden
+from vllm_ascend_cache.adapters.scheduler.pool import holds_state
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.scheduler import Scheduler as _Scheduler
@@ -18,11 +21,32 @@ else:
     _Scheduler = object
 
 
+def count_states_exactly(group: MambaManager) -> None:
+    """vllm-ascend asks for one more block, for a state to load into, even of a request that has its state already.
+
+    A request that nearly fills the pool then preempts itself for ever, or never goes on after a load.
+    """
+
+    def get_num_blocks_to_allocate(
+        request_id: str, num_tokens: int, hits: object, num_computed_tokens: int, *args: Any, **kwargs: Any
+    ) -> int:
+        has_state = bool(group.req_to_blocks.get(request_id))
+        return count(request_id, num_tokens, hits, 0 if has_state else num_computed_tokens, *args, **kwargs)
+
+    count = patches.replace(group, "get_num_blocks_to_allocate", get_num_blocks_to_allocate)
+
+
 class SchedulerFixes(_Scheduler):
     _may_end_early: Sequence[Request] = ()
     # Those that a reset preempted in mid-step, and the first step that was scheduled after it.
     _interrupted: frozenset[str] = frozenset()
     _first_fresh_step: SchedulerOutput | None = None
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        for group in self.kv_cache_manager.coordinator.single_type_managers:
+            if holds_state(group) and group.mamba_cache_mode == "align":
+                count_states_exactly(group)
 
     @override
     def add_request(self, request: Request) -> None:

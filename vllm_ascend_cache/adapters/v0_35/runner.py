@@ -11,7 +11,6 @@ from vllm_ascend._310p.worker.v2.model_runner import NPUModelRunner310V2
 
 from vllm_ascend_cache.adapters import patches
 from vllm_ascend_cache.adapters.connector.arguments import hiding_ours
-from vllm_ascend_cache.adapters.connector.mixins import TieredRunner
 from vllm_ascend_cache.adapters.multimodal.encoder import EncodingRunner
 from vllm_ascend_cache.adapters.sampling import core_for, seed_new_requests, seeds_for
 from vllm_ascend_cache.adapters.v0_35.prompt_logprobs import PromptLogprobs
@@ -20,7 +19,7 @@ from vllm_ascend_cache.adapters.weights import WatchedRunner
 
 
 @patches.checked
-class ModelRunner(EncodingRunner, TieredRunner, WatchedRunner, NPUModelRunner310V2):
+class ModelRunner(EncodingRunner, WatchedRunner, NPUModelRunner310V2):
     def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
         super().__init__(vllm_config, device)
         self.core = core_for(vllm_config)

@@ -17,11 +17,12 @@ from vllm_ascend_cache.cli.geometry import BLOCK_BYTES, LAYOUT, attention
 from vllm_ascend_cache.cli.table import table
 from vllm_ascend_cache.eviction import RetentionPolicy
 from vllm_ascend_cache.kv_offload import tier_specs
+from vllm_ascend_cache.kv_offload.io.readers import NUM_READERS
+from vllm_ascend_cache.kv_offload.io.runtime import Runtime
 from vllm_ascend_cache.kv_offload.layout import key_of
 from vllm_ascend_cache.kv_offload.region import Region
 from vllm_ascend_cache.kv_offload.scheduler.manager import TierManager
 from vllm_ascend_cache.kv_offload.scheduler.request_state import RequestTierState
-from vllm_ascend_cache.kv_offload.scheduler.secondary import NUM_READERS
 from vllm_ascend_cache.kv_offload.worker.copier import KVTensors, Pair
 from vllm_ascend_cache.kv_offload.worker.transfers import Transfers
 from vllm_ascend_cache.metrics.publishing import Publisher
@@ -157,8 +158,10 @@ class _Restorer:
         store.maintain()
         for slot, block_hash in enumerate(self._hashes):
             store.write(StorageKey(namespace, store.epoch(namespace), key_of(block_hash, 0)), region.views(slot, 0))
-        lower, policy = [tier_specs.TierSpec(tier, store)], RetentionPolicy[bytes]("lru", num_blocks)
-        self._tiers = TierManager([region], lower, namespace, policy, 60, lambda series: Publisher(series, None, "", 0))
+        specs, policy = [tier_specs.TierSpec(tier, store)], RetentionPolicy[bytes]("lru", num_blocks)
+        self._tiers = TierManager(
+            [region], specs, namespace, policy, 60, lambda series: Publisher(series, None, "", 0), Runtime()
+        )
 
     def __enter__(self) -> Action:
         return self._restore
@@ -168,13 +171,14 @@ class _Restorer:
 
     def _restore(self) -> None:
         self._tiers.host.clear()
-        session = RequestTierState(self._tiers)
-        session.begin((), is_full_hit=False)
-        while not session.restore(self._hashes):
+        request = RequestTierState(self._tiers, (0, 0))
+        request.begin((), is_full_hit=False)
+        while not request.restore(self._hashes):
             time.sleep(0.001)  # As an idle engine does.
-        if len(session.held) < len(self._hashes):
-            raise OSError(f"only {len(session.held)} of {len(self._hashes)} blocks could be read back")
-        session.disable()
+            self._tiers.poll()
+        if len(request.held) < len(self._hashes):
+            raise OSError(f"only {len(request.held)} of {len(self._hashes)} blocks could be read back")
+        request.bar()
 
 
 def _filled_region(num_blocks: int) -> Region:

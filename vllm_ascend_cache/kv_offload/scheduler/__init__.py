@@ -1,1 +1,1 @@
-"""The tiers' state. It lives in the engine core, and only the scheduler's thread changes it."""
+"""The tiers' state. Only the scheduler's thread may touch it, so it needs no lock."""

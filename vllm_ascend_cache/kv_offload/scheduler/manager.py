@@ -1,71 +1,116 @@
 """One engine's tiers, as its scheduler sees them."""
 
+import logging
 import secrets
-import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
+from operator import attrgetter
+from queue import Empty, SimpleQueue
 
 from vllm_ascend_cache.eviction import RetentionPolicy
+from vllm_ascend_cache.kv_offload.io.health import TierHealth
+from vllm_ascend_cache.kv_offload.io.link import Completion, Scope, StorageLink
+from vllm_ascend_cache.kv_offload.io.monitor import POLL_SECONDS
+from vllm_ascend_cache.kv_offload.io.runtime import Runtime
 from vllm_ascend_cache.kv_offload.layout import Key, SlotLayout
 from vllm_ascend_cache.kv_offload.region import Region
 from vllm_ascend_cache.kv_offload.scheduler.host import HOST, HostTier
+from vllm_ascend_cache.kv_offload.scheduler.prefetch import PrefixPrefetch
+from vllm_ascend_cache.kv_offload.scheduler.prefetch_queue import PrefetchQueue
 from vllm_ascend_cache.kv_offload.scheduler.secondary import SecondaryTier
-from vllm_ascend_cache.kv_offload.scheduler.write_back import Job, Writer
 from vllm_ascend_cache.kv_offload.tier_specs import TierSpec
 from vllm_ascend_cache.metrics.group import MetricGroup, PublisherFor
-from vllm_ascend_cache.metrics.series import TIER_METRICS_OF, tier_series
+from vllm_ascend_cache.metrics.series import COPY_METRICS, TIER_METRICS_OF, tier_series
 from vllm_ascend_cache.storage.format import NAMESPACE_BYTES
 
-# The host's metrics that the first rank's worker reports, since it does the copying.
-COPY_METRICS = ("read_bytes", "read_seconds", "written_bytes", "write_seconds")
+logger = logging.getLogger("vllm.ascend_cache")
+
 # vLLM has a deadline of its own, which is often shorter.
 _SHUTDOWN_SECONDS = 60
+# By then, every other engine whose storage answers has seen a reset.
+_SECONDS_FOR_OTHER_ENGINES = 2 * POLL_SECONDS
 
 
 class TierManager:
-    """Call from the scheduler's thread only. Each request reaches it through a `RequestTierState`."""
+    """Call `poll` at the start of each step. Each request reaches the tiers through a `RequestTierState`."""
 
     def __init__(
         self,
         regions: Sequence[Region],
-        backings: Sequence[TierSpec],
+        specs: Sequence[TierSpec],
         namespace: bytes,
         policy: RetentionPolicy[Key],
         timeout: float,
         publisher_for: PublisherFor,
+        runtime: Runtime,
     ) -> None:
-        """`regions` has one for each rank, and `backings` the nearest first."""
+        """`regions` has one for each rank, and `specs` the nearest tier first."""
         self.layout: SlotLayout = regions[0].layout
-        self.namespace = namespace
+        self.scope = Scope(namespace)
+        # Counts invalidations. When it has grown, the caller must empty the device's cache before its next lookup.
+        self.generation = 0
+        self.timeout = timeout
+        self.runtime = runtime
         self.host = HostTier(self.layout, regions[0].num_slots, policy)
-        self.holders: set[object] = set()
-        # From an invalidation until the device has been emptied too, or its old blocks would be stored again.
-        self.is_suspended = False
+        self.queue = PrefetchQueue(self.host)
+        # An ordered set.
+        self.pending: dict[PrefixPrefetch, None] = {}
+        # By the first hash that they restore.
+        self._leaders: dict[bytes, PrefixPrefetch] = {}
+        self._led_from: dict[PrefixPrefetch, bytes] = {}
+        self._completions: SimpleQueue[Completion] = runtime.new_queue()
         self._slot_bytes = self.layout.slot_bytes * len(regions)
-        self._timeout = timeout
         names = [name for name in TIER_METRICS_OF[HOST] if name not in COPY_METRICS]
         self.metrics = MetricGroup(partial(tier_series, HOST), names, publisher_for)
         self.metrics.set(capacity_bytes=self.host.num_slots * self._slot_bytes)
 
-        self.lower: list[SecondaryTier] = []
-        self._writers: list[Writer] = []
-        for name, store, capacity, write_rate in backings:
+        self.secondary: list[SecondaryTier] = []
+        for name, store, capacity, write_rate in specs:
             metrics = MetricGroup(partial(tier_series, name), TIER_METRICS_OF[name], publisher_for)
             metrics.set(up=1, **({"capacity_bytes": capacity} if capacity else {}))
-            self.lower.append(SecondaryTier(name, store, self.host, regions, metrics, timeout))
-            self._writers.append(Writer(self.lower[-1], write_rate))
+            health = TierHealth(name, metrics, timeout, runtime)
+            link = StorageLink(name, store, regions, health, metrics, runtime, self._completions.put)
+            self.secondary.append(SecondaryTier(link, self.host, self.scope, write_rate, self._reset_seen))
+        # Or the first requests would lose their blocks to the news of a reset that is long past.
+        self._wait_until(lambda: all(tier.has_started for tier in self.secondary), timeout)
 
     @property
     def is_writing(self) -> bool:
-        return not all(writer.is_idle for writer in self._writers)
+        return any(tier.is_writing for tier in self.secondary)
+
+    def poll(self) -> None:
+        """Take the I/O threads' completions, and let each prefetch go on."""
+        while not self._completions.empty():
+            self._completions.get()()
+        self.host.reclaim()
+        for tier in self.secondary:
+            tier.health.report()
+        for prefetch in sorted(self.pending, key=attrgetter("rank")):
+            prefetch.advance()
+
+    def leader_for(self, prefetch: PrefixPrefetch) -> PrefixPrefetch | None:
+        """An earlier prefetch of at least half of the same blocks. If there is none, this one leads from now on."""
+        hashes = prefetch.hashes
+        leader = self._leaders.get(hashes[0])
+        if leader is None:
+            self._leaders[hashes[0]], self._led_from[prefetch] = prefetch, hashes[0]
+            return None
+        # A hash covers all the blocks before it.
+        middle = slice(len(hashes) // 2, len(hashes) // 2 + 1)
+        return leader if leader.rank < prefetch.rank and leader.hashes[middle] == hashes[middle] else None
+
+    def forget_leader(self, prefetch: PrefixPrefetch) -> None:
+        if prefetch in self._led_from:
+            del self._leaders[self._led_from.pop(prefetch)]
 
     def write(self, keys: Sequence[Key], is_new: bool) -> None:
-        for writer in self._writers if keys else ():
-            writer.submit(Job(self.namespace, self.host.generation, keys, is_new))
+        for tier in self.secondary if keys else ():
+            tier.write(keys, is_new)
 
     def count(self, num_queried: int, hits: dict[str, int]) -> None:
         """In tokens. A tier is asked for what the nearer ones lacked."""
-        for name, metrics in [(HOST, self.metrics), *((tier.name, tier.metrics) for tier in self.lower)]:
+        for name, metrics in [(HOST, self.metrics), *((tier.name, tier.metrics) for tier in self.secondary)]:
             metrics.add(queries=num_queried, hits=hits.get(name, 0))
             num_queried -= hits.get(name, 0)
 
@@ -73,31 +118,52 @@ class TierManager:
         self.metrics.set(used_bytes=len(self.host) * self._slot_bytes)
 
     def reset(self) -> bool:
-        """Drop this model's entries from every tier. False if one has not confirmed it within the timeout."""
-        self._invalidate()
-        for writer in self._writers:
-            writer.reset(self.namespace)
-        deadline = time.monotonic() + self._timeout
-        while any(tier.pending_resets for tier in self.lower):
-            if time.monotonic() > deadline:
-                return False
-            time.sleep(0.002)
-        return True
+        """Drop this model's entries from every tier, for every engine. False if a tier has not confirmed it in time."""
+        reset_time = max(round(self.runtime.unix_time() * 1000), self.scope.reset_time + 1)
+        self._invalidate(Scope(self.scope.namespace, reset_time))
+        for tier in self.secondary:
+            tier.reset(self.scope)
+        is_done = self._wait_until(lambda: not any(tier.num_pending_resets for tier in self.secondary), self.timeout)
+        if is_done and self.secondary:
+            self._wait_until(lambda: False, _SECONDS_FOR_OTHER_ENGINES)
+        return is_done
 
     def weights_changed(self) -> None:
-        """No file vouches for the new weights, so what is stored from now on serves this engine alone."""
-        self._invalidate()
-        self.namespace = secrets.token_bytes(NAMESPACE_BYTES)
+        """The new weights have no files to fingerprint, so what is stored from now on serves this engine alone."""
+        self._invalidate(Scope(secrets.token_bytes(NAMESPACE_BYTES)))
+        for tier in self.secondary:
+            tier.follow(self.scope)
 
     def close(self) -> None:
-        deadline = time.monotonic() + _SHUTDOWN_SECONDS
-        for writer in self._writers:
-            writer.tier.close()
-            writer.begin_closing()
-        for writer in self._writers:
-            writer.join(max(0, deadline - time.monotonic()))
+        for tier in self.secondary:
+            tier.close()
+        self._wait_until(lambda: all(tier.is_closed for tier in self.secondary), _SHUTDOWN_SECONDS)
+        for tier in self.secondary:
+            if tier.is_closed:
+                tier.store.close()
+            else:
+                logger.warning("KV tier %r had not finished its writes at shutdown.", tier.name)
 
-    def _invalidate(self) -> None:
-        self.is_suspended = True
+    def _reset_seen(self, scope: Scope) -> None:
+        if scope.namespace != self.scope.namespace or scope.reset_time <= self.scope.reset_time:
+            return
+        if len(self.host):
+            logger.info("An engine that shares a KV tier has reset it. This one empties its own caches too.")
+        self._invalidate(scope)
+        for tier in self.secondary:
+            tier.follow(scope)
+
+    def _invalidate(self, scope: Scope) -> None:
+        self.scope = scope
+        self.generation += 1
+        for prefetch in list(self.pending):
+            prefetch.close()
         self.host.clear()
         self.report_usage()
+
+    def _wait_until(self, is_done: Callable[[], bool], seconds: float) -> bool:
+        deadline = self.runtime.now() + seconds
+        while not is_done() and (seconds_left := deadline - self.runtime.now()) > 0:
+            with suppress(Empty):
+                self._completions.get(timeout=seconds_left)()
+        return is_done()

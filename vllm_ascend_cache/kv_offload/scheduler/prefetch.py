@@ -1,202 +1,187 @@
 """Gathers in the host tier the longest prefix of one request that the tiers hold between them."""
 
-import time
 from collections.abc import Callable, Generator, Iterator, Sequence
-from itertools import filterfalse, product, starmap
+from typing import TYPE_CHECKING
 
-from vllm_ascend_cache.kv_offload.layout import Key, SlotLayout, key_of
-from vllm_ascend_cache.kv_offload.scheduler.host import HOST, HostBlock, HostTier
-from vllm_ascend_cache.kv_offload.scheduler.secondary import SecondaryTier
+from vllm_ascend_cache.kv_offload.layout import Key
+from vllm_ascend_cache.kv_offload.scheduler.host import HostBlock
+from vllm_ascend_cache.kv_offload.scheduler.prefetch_queue import Rank
+from vllm_ascend_cache.kv_offload.scheduler.prefix_search import PrefixSearch
 
-# Each token that a tier delivers buys it this much more time. A 310P takes about as long to compute one.
+if TYPE_CHECKING:
+    from vllm_ascend_cache.kv_offload.scheduler.manager import TierManager
+
+# A tier's timeout grows by this much for each token that it delivers. A 310P takes about as long to compute one.
 _SECONDS_PER_TOKEN = 1e-3
-_SECONDS_PER_HAND_OFF_LOOKUP = 0.02
-# How long a restore waits for others to leave the host tier before it makes do with the room that there is.
-_SECONDS_FOR_ROOM = 60
-# Slots that only a tier's threads hold come free at once, unless its storage hangs.
-_SECONDS_FOR_THREADS = 0.5
-
-
-def longest_prefix(
-    layout: SlotLayout, hashes: Sequence[bytes], has: Callable[[Key], bool], max_slots: int
-) -> list[Key]:
-    """The keys that restore as many as can be of the blocks with these hashes."""
-    attention = layout.attention_groups
-    length = 0
-    for block_hash in hashes[: layout.num_blocks_in(max_slots)]:
-        if not all(has(key_of(block_hash, group)) for group in attention):
-            break
-        length += 1
-    while length and not all(has(key_of(hashes[length - 1], group)) for group in layout.state_groups):
-        length -= 1
-    keys = [key_of(block_hash, group) for block_hash in hashes[:length] for group in attention]
-    return keys + [key_of(hashes[length - 1], group) for group in layout.state_groups] if length else []
+# How long to wait for slots that only copies hold, before restoring a shorter prefix. They are soon free.
+_SECONDS_FOR_COPIES = 0.5
+# What the device and the host hold can change during each lookup. After this many, the prefetch takes what it knows.
+_MAX_LOOKUPS = 8
 
 
 class PrefixPrefetch:
-    """Runs on the scheduler's thread, a little in each call of `advance`, and never blocks it."""
+    """It runs a little in each call of `advance`. A call takes constant time unless something has changed for it."""
 
-    def __init__(
-        self,
-        layout: SlotLayout,
-        host: HostTier,
-        lower: Sequence[SecondaryTier],
-        namespace: bytes,
-        use: Callable[[Sequence[HostBlock]], None],
-        holders: set[object],
-    ) -> None:
-        """`use` is told of the entries that are taken. `holders` is whatever pins entries for any request."""
-        # Pinned. Once `advance` has returned True, they are ready to load.
+    def __init__(self, tiers: "TierManager", rank: Rank, use: Callable[[Sequence[HostBlock]], None]) -> None:
+        """`use` is told of the blocks that are taken."""
+        self.rank = rank
+        # Of the blocks that the device lacks.
+        self.hashes: Sequence[bytes] = ()
+        # Pinned. Once the prefetch is no longer pending, they are ready to load.
         self.held: dict[Key, HostBlock] = {}
-        self._layout = layout
-        self._host = host
-        self._lower = list(lower)
-        self._namespace = namespace
+        self.is_loading = False
+        self._tiers = tiers
         self._use = use
-        self._holders = holders
-        self._found: dict[SecondaryTier, set[Key]] = {}
-        self._asked: set[bytes] = set()
-        self._hashes: Sequence[bytes] = ()
+        self._search = PrefixSearch(tiers.layout, tiers.host, tiers.secondary, tiers.timeout, tiers.runtime)
         self._steps: Generator[None, None, None] | None = None
+        self._has_been_aimed = False
+        self._num_lookups = 0
         self._num_promised = 0
-        self._promise_ends: float | None = None
 
-    def advance(self, hashes: Sequence[bytes], num_promised: int = 0) -> bool:
-        """`hashes` are of the blocks that the device lacks, and may change from call to call.
+    @property
+    def is_pending(self) -> bool:
+        return self._steps is not None
 
-        Another instance has promised to publish the first `num_promised`, which are worth waiting for.
+    @property
+    def is_under_way(self) -> bool:
+        """It may yet bring blocks to the device."""
+        return self.is_pending or bool(self.held)
+
+    def aim(self, hashes: Sequence[bytes], num_promised: int) -> None:
+        """Start, or start again because the device's hit has changed.
+
+        Another instance has promised to publish the first `num_promised` blocks, which are worth waiting for.
         """
-        if self._steps is None or hashes != self._hashes:
-            self.cancel()
-            self._hashes, self._num_promised = hashes, min(num_promised, len(hashes))
-            self._steps = self._run()
-        return next(self._steps, True) is True
+        self._stop()
+        self.hashes, leader = hashes, None
+        if not self._has_been_aimed:
+            self._has_been_aimed, self._num_promised = True, num_promised
+            leader = self._tiers.leader_for(self)
+        self._start(self._follow(leader) if leader and leader.is_under_way else self._run())
+        self.advance()
 
-    def cancel(self) -> None:
-        """Let go of everything. Reads that have not begun are then skipped."""
+    def advance(self) -> None:
+        if self._steps is not None and next(self._steps, True):
+            self._steps = None
+            del self._tiers.pending[self]
+
+    def give_way(self) -> None:
+        if not self.is_pending and not self.is_loading:
+            self._let_go()
+            self._start(self._run())
+
+    def close(self) -> None:
+        """Let go of everything. Reads that nobody else waits for are cancelled."""
+        self._stop()
+        self._tiers.forget_leader(self)
+
+    def _start(self, steps: Generator[None, None, None]) -> None:
+        self._steps = steps
+        self._tiers.pending[self] = None
+
+    def _stop(self) -> None:
         if self._steps is not None:
             self._steps.close()
             self._steps = None
+            del self._tiers.pending[self]
         self._let_go()
 
-    def _run(self) -> Generator[None, None, None]:
-        if not self._asked.issuperset(self._hashes):
-            yield from self._look_up()
-            yield from self._await_promise()
-            self._asked.update(self._hashes)
-        # Each round that fails rules out a block or a tier, so this ends.
-        while True:
-            yield from self._take()
-            yield from self._await_blocks()
-            if all(entry.is_ready for entry in self.held.values()):
-                return
-            for entry in self.held.values():
-                if not entry.is_ready and not self._host.holds(entry):
-                    for tier, keys in self._found.items():
-                        if tier.name == entry.source:
-                            keys.discard(entry.key)
-            self._let_go()
-
-    def _longest(self, max_slots: int) -> list[Key]:
-        return longest_prefix(self._layout, self._hashes, self._can_get, max_slots)
-
-    def _can_get(self, key: Key) -> bool:
-        if (entry := self._host.get(key)) is None:
-            return self._nearest(key) is not None
-        return entry.is_ready or entry.source == HOST or any(entry.source == tier.name for tier in self._lower)
-
-    def _nearest(self, key: Key) -> SecondaryTier | None:
-        return next((tier for tier in self._lower if key in self._found.get(tier, ())), None)
-
-    def _look_up(self) -> Iterator[None]:
-        groups = range(len(self._layout.group_bytes))
-        known = self._num_blocks(self._longest(self._host.num_slots))
-        hashes = self._hashes[known : self._layout.num_blocks_in(self._host.num_slots)]
-        keys = list(filterfalse(self._can_get, starmap(key_of, product(hashes, groups))))
-        answers = {tier: tier.find(self._namespace, keys) for tier in self._lower if keys and tier.is_usable}
-        started = time.monotonic()
-        try:
-            for tier, answer in answers.items():
-                while not answer.done() and time.monotonic() < started + tier.timeout:
-                    yield
-                if answer.done():
-                    self._found.setdefault(tier, set()).update(answer.result())
-                else:
-                    self._give_up_on(tier)
-        finally:
-            for answer in answers.values():
-                answer.cancel()
-
-    def _await_promise(self) -> Iterator[None]:
-        wanted = min(self._num_promised, self._layout.num_blocks_in(self._host.num_slots))
-        while wanted and self._num_blocks(self._longest(self._host.num_slots)) < wanted:
-            usable = [tier for tier in self._lower if tier.is_usable]
-            if not usable:
-                return
-            now = time.monotonic()
-            self._promise_ends = self._promise_ends or now + usable[-1].timeout
-            if now >= self._promise_ends:
-                usable[-1].metrics.add(timeouts=1)
-                return
-            while time.monotonic() < now + _SECONDS_PER_HAND_OFF_LOOKUP:
-                yield
-            yield from self._look_up()
-
-    def _take(self) -> Iterator[None]:
-        """All the slots at once, so that two restores cannot each hold what the other needs."""
-        host = self._host
-        started = last_held = time.monotonic()
-        while True:
-            if self._holders:
-                last_held = time.monotonic()
-            deadline = min(started + _SECONDS_FOR_ROOM, last_held + _SECONDS_FOR_THREADS)
-            with host.lock:
-                keys = self._longest(host.num_slots)
-                num_pinned = sum(bool(entry.pins) for entry in filter(None, map(host.get, keys)))
-                if len(keys) - num_pinned <= host.num_unpinned_slots:
-                    return self._hold(keys)
-                if time.monotonic() > deadline:
-                    return self._hold(self._longest(host.num_unpinned_slots))
+    def _follow(self, leader: "PrefixPrefetch") -> Generator[None, None, None]:
+        """Wait for a request with the same prefix to bring it to the device, and then be aimed again."""
+        while leader.is_under_way:
             yield
+        self.hashes = ()
 
-    def _hold(self, keys: Sequence[Key]) -> None:
-        host = self._host
-        # These first, so that none is evicted to make room for the others.
+    def _run(self) -> Generator[None, None, None]:
+        search, host = self._search, self._tiers.host
+        if self._num_promised:
+            num_promised, self._num_promised = self._num_promised, 0
+            yield from search.await_promise(self.hashes, num_promised)
+        # Each round but the last uses up a lookup, or rules out a block or a tier. So this ends.
+        while True:
+            keys = search.longest(self.hashes, host.num_slots)
+            if unasked := self._unasked(keys):
+                self._num_lookups += 1
+                yield from search.look_up(unasked)
+                continue
+            if not keys:
+                return
+            if (yield from self._take(keys)):
+                yield from self._await_blocks()
+                if all(block.is_ready for block in self.held.values()):
+                    return
+                for block in self.held.values():
+                    if not host.holds(block):
+                        search.strike_out(block)
+                self._let_go()
+
+    def _unasked(self, keys: Sequence[Key]) -> list[Key]:
+        return self._search.unasked(self.hashes, keys) if self._num_lookups < _MAX_LOOKUPS else []
+
+    def _take(self, keys: list[Key]) -> Generator[None, None, bool]:
+        """Wait in the queue, and pin all the slots at once. False if the host has meanwhile lost part of the prefix."""
+        queue, host, now = self._tiers.queue, self._tiers.host, self._tiers.runtime.now
+        queue.join(self)
+        try:
+            if queue.is_head(self) and self._hold(keys):
+                return True
+            room, deadline = None, now() + _SECONDS_FOR_COPIES
+            while True:
+                yield
+                if queue.num_pinned or not queue.is_head(self):
+                    deadline = now() + _SECONDS_FOR_COPIES
+                if not queue.is_head(self):
+                    continue
+                is_late = now() > deadline
+                if is_late or room != (queue.num_pinned, host.num_unpinned_slots):
+                    room = queue.num_pinned, host.num_unpinned_slots
+                    keys = self._search.longest(self.hashes, host.num_slots)
+                    if self._unasked(keys):
+                        return False
+                    if self._hold(self._search.longest(self.hashes, host.num_unpinned_slots) if is_late else keys):
+                        return True
+                queue.clear_the_way_for(self)
+        finally:
+            queue.leave(self)
+
+    def _hold(self, keys: Sequence[Key]) -> bool:
+        queue, host = self._tiers.queue, self._tiers.host
         present = list(filter(None, map(host.get, keys)))
+        missing = {key: tier for key in keys if host.get(key) is None and (tier := self._search.nearest(key))}
+        num_to_pin = len(missing) + sum(not block.pins for block in present)
+        if not queue.allows(present, len(missing)) or num_to_pin > host.num_unpinned_slots:
+            return False
+        # These first, so that none is evicted to make room for the others.
         host.pin(present)
         self._use(present)
-        tiers = {key: tier for key in keys if host.get(key) is None and (tier := self._nearest(key))}
-        added = host.add({key: tier.name for key, tier in tiers.items()}, displace=True)
-        host.pin(added)
+        if host.make_room(len(missing), displace=True) < len(missing):
+            # A victim was being written to a secondary tier.
+            host.unpin(present)
+            return False
+        added = [host.add(key, tier.name) for key, tier in missing.items()]
         self._use(added)
-        self.held = {entry.key: entry for entry in (*present, *added)}
-        if self.held:
-            self._holders.add(self)
-        for entry in added:
-            tiers[entry.key].read(self._namespace, entry)
+        self.held = {block.key: block for block in (*present, *added)}
+        queue.hold(self, (*present, *added))
+        for block in added:
+            missing[block.key].read(block)
+        return True
 
     def _await_blocks(self) -> Iterator[None]:
         """A copy from the device always ends. A tier gets its timeout, and more for as long as it delivers."""
-        pending = list(self.held.values())
-        deadlines = {tier: (time.monotonic() + tier.timeout, tier.num_reads) for tier in self._lower}
-        while pending := [entry for entry in pending if not entry.is_ready and self._host.holds(entry)]:
-            now, sources = time.monotonic(), {entry.source for entry in pending}
-            for tier, (deadline, num_reads) in deadlines.items():
-                earned = (tier.num_reads - num_reads) * self._layout.block_size * _SECONDS_PER_TOKEN
-                deadlines[tier] = min(deadline + earned, now + tier.timeout), tier.num_reads
-                if tier.name in sources and (now > deadline + earned or not tier.is_usable):
-                    self._give_up_on(tier)
-                    return
-            yield
-
-    def _give_up_on(self, tier: SecondaryTier) -> None:
-        tier.metrics.add(timeouts=1)
-        self._lower.remove(tier)
-
-    def _num_blocks(self, keys: Sequence[Key]) -> int:
-        return self._layout.num_blocks_in(len(keys))
+        tiers, search = self._tiers, self._search
+        seconds_per_read = tiers.layout.block_size * _SECONDS_PER_TOKEN
+        deadlines = {tier: (tiers.runtime.now() + tiers.timeout, tier.num_reads) for tier in search.tiers.values()}
+        for block in self.held.values():
+            while not block.is_ready and tiers.host.holds(block):
+                now = tiers.runtime.now()
+                for tier, (deadline, num_reads) in deadlines.items():
+                    deadline += (tier.num_reads - num_reads) * seconds_per_read
+                    deadlines[tier] = min(deadline, now + tiers.timeout), tier.num_reads
+                    if tier.name == block.source and (now > deadline or not tier.is_usable):
+                        search.give_up_on(tier)
+                        return
+                yield
 
     def _let_go(self) -> None:
-        self._host.unpin(self.held.values())
+        self._tiers.queue.release(self)
         self.held = {}
-        self._holders.discard(self)

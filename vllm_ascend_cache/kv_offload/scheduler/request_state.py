@@ -6,29 +6,32 @@ from collections.abc import Collection, Sequence
 from vllm_ascend_cache.kv_offload.layout import Key, group_of, hash_of, key_of
 from vllm_ascend_cache.kv_offload.scheduler.host import HOST, HostBlock
 from vllm_ascend_cache.kv_offload.scheduler.manager import TierManager
-from vllm_ascend_cache.kv_offload.scheduler.prefetch import PrefixPrefetch, longest_prefix
+from vllm_ascend_cache.kv_offload.scheduler.prefetch import PrefixPrefetch
+from vllm_ascend_cache.kv_offload.scheduler.prefetch_queue import Rank
 
 
 class RequestTierState:
-    """Call from the scheduler's thread only.
-
-    Each time that the request is about to start, also after a preemption: `begin`, `restore` until it returns
+    """Each time that the request is about to start, also after a preemption: `begin` and `restore` until that returns
     True, `start_load` if anything is `held`, and `admitted`. Then any number of stores, and at last `finish`.
     """
 
-    def __init__(self, tiers: TierManager, priority: int = 0, ttl: float = 0, publishes: bool = False) -> None:
+    def __init__(
+        self, tiers: TierManager, rank: Rank, priority: int = 0, ttl: float = 0, publishes: bool = False
+    ) -> None:
         """With `publishes`, another instance will go on with the request, and needs all its blocks."""
         self._tiers = tiers
         self._host = tiers.host
+        self.rank = rank
         self._priority, self._ttl = priority, ttl
         self._publishes = publishes
-        # The host's generation in which its KV is being computed. None while that KV is not to be trusted.
+        # The generation in which its KV is being computed. None while that KV is not to be trusted.
         self._generation: int | None = None
-        self._restore: PrefixPrefetch | None = None
+        self._prefetch: PrefixPrefetch | None = None
+        self._is_barred = self._must_compute = False
         self._num_queried = 0
+        self._on_device: Sequence[bytes] = ()
         self._not_to_store: Collection[bytes] = ()
         self._used: dict[Key, HostBlock] = {}
-        self._loading: dict[Key, HostBlock] = {}
         self._storing: dict[Key, HostBlock] = {}
         self._loaded_from: dict[Key, str] = {}
         self._has_moved_blocks = False
@@ -38,132 +41,146 @@ class RequestTierState:
 
     @property
     def held(self) -> dict[Key, HostBlock]:
-        return self._restore.held if self._restore else {}
+        return self._prefetch.held if self._prefetch else {}
+
+    @property
+    def is_copying(self) -> bool:
+        """To or from the device."""
+        return bool(self._storing) or self._is_loading
+
+    @property
+    def is_waiting(self) -> bool:
+        """While it is, `restore` could only return False. Takes constant time."""
+        prefetch = self._prefetch
+        return bool(self._storing) or (prefetch is not None and (prefetch.is_pending or prefetch.is_loading))
 
     @property
     def is_over(self) -> bool:
-        return self._is_finished and not self._loading and not self._storing
-
-    @property
-    def is_storing(self) -> bool:
-        return bool(self._storing)
+        return self._is_finished and not self.is_copying
 
     def begin(self, on_device: Sequence[bytes], is_full_hit: bool) -> None:
         """`on_device` are the hashes of the blocks that the device has hit."""
-        if self._generation != self._host.generation:
-            self.disable()
-            self._generation = None if self._tiers.is_suspended else self._host.generation
-        if self._is_current:
-            # The device serves it alone, and no tier is to do any work for it.
-            self._not_to_store = set(on_device) if is_full_hit and not self._publishes else ()
-            with self._host.lock:
-                self._use(list(filter(None, map(self._host.get, self._keys(on_device)))))
+        if self._is_barred:
+            return
+        if not self._is_current:
+            self._end_prefetch()
+            self._generation, self._on_device = self._tiers.generation, ()
+        # The device serves it alone, and no tier is to do any work for it.
+        self._not_to_store = set(on_device) if is_full_hit and not self._publishes else ()
+        if on_device[-1:] != self._on_device[-1:]:
+            self._on_device = on_device
+            self._use(list(filter(None, map(self._host.get, self._tiers.layout.keys_of(on_device)))))
 
-    def disable(self) -> None:
-        """Restore and store nothing, until the next `begin`."""
-        self._generation = None
-        self._end_restore()
+    def bar(self) -> None:
+        """Its hashes do not name its KV, so it restores and stores nothing more."""
+        self._is_barred, self._generation = True, None
+        self._end_prefetch()
+
+    def compute_instead(self) -> None:
+        """Restore nothing, until it has been admitted."""
+        self._must_compute = True
+        self._end_prefetch()
 
     def restore(self, hashes: Sequence[bytes], num_promised: int = 0) -> bool:
-        """Whether `held` is final. See `PrefixPrefetch.advance`."""
-        if not self._is_current or not hashes:
-            self._end_restore()
+        """Whether `held` is final. `hashes` are of the blocks that the device lacks."""
+        if not self._is_current or not hashes or self._must_compute:
+            self._end_prefetch()
             return True
-        tiers = self._tiers
-        if self._restore is None:
-            self._restore = PrefixPrefetch(
-                tiers.layout, self._host, tiers.lower, tiers.namespace, self._use, tiers.holders
-            )
-        self._num_queried = len(hashes) * tiers.layout.block_size
-        return self._restore.advance(hashes, num_promised)
+        if self._prefetch is None:
+            self._prefetch = PrefixPrefetch(self._tiers, self.rank, self._use)
+        prefetch = self._prefetch
+        if len(hashes) != len(prefetch.hashes) or hashes[0] != prefetch.hashes[0]:
+            self._num_queried = len(hashes) * self._tiers.layout.block_size
+            prefetch.aim(hashes, num_promised)
+        return not prefetch.is_pending
 
     def source_of(self, key: Key) -> str:
-        return self.held[key].source if key in self.held else self._loaded_from[key]
+        return self._loaded_from[key] if key in self._loaded_from else self.held[key].source
 
     def start_load(self, keys: Collection[Key]) -> list[int]:
         """The slots of these held keys."""
-        self._loading = {key: self.held[key] for key in keys}
-        self._host.pin(self._loading.values())
-        self._tiers.holders.add(self)
-        self._loaded_from = {key: entry.source for key, entry in self._loading.items()}
-        for entry in self._loading.values():
-            entry.source = HOST
-        self._has_moved_blocks = True
-        return [entry.slot for entry in self._loading.values()]
+        assert self._prefetch is not None
+        self._prefetch.is_loading = self._has_moved_blocks = True
+        blocks = [self.held[key] for key in keys]
+        self._loaded_from = {block.key: block.source for block in blocks}
+        for block in blocks:
+            block.source = HOST
+        return [block.slot for block in blocks]
 
     def admitted(self) -> None:
-        if self._restore:
+        if self._prefetch:
             layout, group = self._tiers.layout, self._tiers.layout.attention_groups[0]
-            blocks = Counter(self._loaded_from[key] for key in self._loading if group_of(key) == group)
-            self._tiers.count(self._num_queried, {name: count * layout.block_size for name, count in blocks.items()})
+            hits = Counter(source for key, source in self._loaded_from.items() if group_of(key) == group)
+            self._tiers.count(self._num_queried, {name: count * layout.block_size for name, count in hits.items()})
             self._tiers.report_usage()
-        self._end_restore()
+        self._must_compute = False
+        self._end_prefetch()
 
     def finish_load(self) -> None:
-        self._host.unpin(self._loading.values())
-        self._loading = {}
-        self._tiers.holders.discard(self)
+        assert self._prefetch is not None
+        self._prefetch.is_loading, self._loaded_from = False, {}
+        self._end_prefetch()
         self._release_if_over()
 
     def start_store(self, keys: Collection[Key]) -> dict[Key, int]:
         """Slots for those of the offered keys that the host lacks and has room for, in the order of the offer."""
         keys = [key for key in keys if hash_of(key) not in self._not_to_store] if self._is_current else []
-        if not keys:
+        # First, so that they are not evicted to make room for the blocks that come after them.
+        self._use(list(filter(None, map(self._host.get, keys))))
+        new = [key for key in keys if self._host.get(key) is None and key not in self._storing]
+        if not new:
             return {}
-        with self._host.lock:
-            # First, so that they are not evicted to make room for the blocks that come after them.
-            self._use(list(filter(None, map(self._host.get, keys))))
-            new = {key: HOST for key in keys if self._host.get(key) is None and key not in self._storing}
-            added = self._host.add(new, displace=bool(self._tiers.lower))
-            self._use(added)
-        self._storing.update((entry.key, entry) for entry in added)
+        num_slots = self._host.make_room(len(new), displace=bool(self._tiers.secondary))
+        added = [self._host.add(key, HOST) for key in new[:num_slots]]
+        self._use(added)
+        self._storing.update((block.key, block) for block in added)
         self._has_moved_blocks |= bool(added)
-        if new:
-            self._tiers.metrics.add(dropped_blocks=len(new) - len(added))
-            self._tiers.report_usage()
-        return {entry.key: entry.slot for entry in added}
+        self._tiers.metrics.add(dropped_blocks=len(new) - len(added))
+        self._tiers.report_usage()
+        return {block.key: block.slot for block in added}
 
     def finish_store(self, keys: Collection[Key], success: bool = True) -> None:
         done = set(keys)
-        entries = [self._storing.pop(key) for key in list(self._storing) if key in done]
-        for entry in entries:
-            self._host.filled(entry, success and self._is_current)
-        self._tiers.write([entry.key for entry in entries if self._host.holds(entry)], is_new=True)
+        blocks = [self._storing.pop(key) for key in list(self._storing) if key in done]
+        for block in blocks:
+            self._host.filled(block, success and self._is_current)
+        self._host.unpin(blocks)
+        self._tiers.write([block.key for block in blocks if self._host.holds(block)], is_new=True)
         self._release_if_over()
 
     def num_published(self, hashes: Sequence[bytes]) -> int:
         """How many of these blocks another instance will be able to restore, if all goes well."""
-        if not self._is_current or not any(tier.is_usable for tier in self._tiers.lower):
+        if not self._is_current or not any(tier.is_usable for tier in self._tiers.secondary):
             return 0
         layout = self._tiers.layout
-        keys = longest_prefix(layout, hashes, self._used.__contains__, layout.num_slots_for(len(hashes)))
+        keys = layout.longest_prefix(hashes, self._used.__contains__, layout.num_slots_for(len(hashes)))
         return layout.num_blocks_in(len(keys))
 
     def finish(self) -> None:
-        """Its transfers in flight still end as usual."""
+        """Its copies in flight still end as usual."""
         self._is_finished = True
-        self._end_restore()
+        self._end_prefetch()
         self._release_if_over()
 
     @property
     def _is_current(self) -> bool:
-        return self._generation == self._host.generation
+        return self._generation == self._tiers.generation
 
-    def _keys(self, hashes: Sequence[bytes]) -> list[Key]:
-        """Those that restore exactly these blocks."""
-        layout = self._tiers.layout
-        return longest_prefix(layout, hashes, lambda key: True, layout.num_slots_for(len(hashes)))
+    @property
+    def _is_loading(self) -> bool:
+        return self._prefetch is not None and self._prefetch.is_loading
 
-    def _use(self, entries: Sequence[HostBlock]) -> None:
-        new = [entry for entry in entries if self._used.get(entry.key) is not entry]
+    def _use(self, blocks: Sequence[HostBlock]) -> None:
+        new = [block for block in blocks if self._used.get(block.key) is not block]
         if new:
-            self._used.update((entry.key, entry) for entry in new)
+            self._used.update((block.key, block) for block in new)
             self._host.use(new)
 
-    def _end_restore(self) -> None:
-        if self._restore:
-            self._restore.cancel()
-        self._restore = None
+    def _end_prefetch(self) -> None:
+        """A load keeps its pins until it ends."""
+        if self._prefetch and not self._prefetch.is_loading:
+            self._prefetch.close()
+            self._prefetch = None
 
     def _release_if_over(self) -> None:
         if not self.is_over or not self._used:
@@ -171,7 +188,7 @@ class RequestTierState:
         position = {block_hash: index for index, block_hash in enumerate(self.final_hashes)}
         keys = sorted(self._used, key=lambda key: position.get(hash_of(key), len(position)))
         self._host.release([self._used[key] for key in keys], self._priority, self._ttl)
-        if self._is_current and (self._has_moved_blocks or self._publishes):
+        if self._tiers.secondary and self._is_current and (self._has_moved_blocks or self._publishes):
             attention = self._tiers.layout.attention_groups
             groups = range(len(self._tiers.layout.group_bytes))
             chain = (key_of(block_hash, group) for block_hash in position for group in groups)

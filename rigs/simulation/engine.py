@@ -1,0 +1,154 @@
+"""One engine with tiers: the real scheduler and both halves of the real connector, around a made-up worker."""
+
+import os
+import random
+from contextlib import ExitStack
+from unittest import mock
+
+from vllm.config import KVTransferConfig
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
+from vllm.v1.outputs import KVConnectorOutput
+
+from rigs.scheduler import LAYOUTS, LINE, STATE, Rig
+from rigs.simulation.worker import LABEL_BYTES, LateTransfers, Model
+from vllm_ascend_cache import settings
+from vllm_ascend_cache.adapters import versions
+from vllm_ascend_cache.adapters.connector import arguments, namespace, scheduler_side
+from vllm_ascend_cache.adapters.connector.worker_side import Rank
+from vllm_ascend_cache.kv_offload import tier_specs
+from vllm_ascend_cache.kv_offload.layout import SlotLayout
+from vllm_ascend_cache.kv_offload.region import Region
+
+BLOCK = 16
+TIMEOUT = 0.5
+
+
+class SimulatedEngine(Rig):
+    def __init__(
+        self,
+        runtime,
+        num_blocks,
+        num_slots,
+        specs=(),
+        *,
+        rng=None,
+        lag=0.0,
+        role="kv_both",
+        layout="dense",
+        block_size=BLOCK,
+        checks_kv=True,
+        options=None,
+        **more,
+    ):
+        """`specs` are its secondary tiers, and `lag` is the chance that a copy takes one more step."""
+        module = f"{versions.adapter_package(LINE)}.connector"
+        extra = dict(spec_name="AscendCacheSpec", spec_module_path=module, offload_prompt_only=False)
+        transfer = KVTransferConfig(
+            kv_connector=arguments.CONNECTOR,
+            kv_connector_module_path=module,
+            kv_role=role,
+            kv_connector_extra_config=extra,
+        )
+        options = {"tier_timeout": TIMEOUT} | (options or {})
+        states = tuple(group for group, kind in enumerate(LAYOUTS[layout]) if kind == STATE)
+        shape = SlotLayout(block_size, LABEL_BYTES, (LABEL_BYTES,) * len(LAYOUTS[layout]), states)
+        region = Region.create(shape, num_slots)
+        with ExitStack() as stack:
+            stack.enter_context(mock.patch.dict(os.environ, PYTHONHASHSEED="0"))
+            super().__init__(
+                num_blocks, layout=layout, block_size=block_size, options=options, kv_transfer_config=transfer, **more
+            )
+            stack.enter_context(mock.patch.object(settings, "current", lambda: settings.Settings(**options)))
+            stack.enter_context(mock.patch.object(scheduler_side, "Runtime", lambda: runtime))
+            stack.enter_context(mock.patch.object(tier_specs, "open_all", lambda _: list(specs)))
+            stack.enter_context(mock.patch.object(namespace, "describe", lambda *_: {"weights": "0" * 64}))
+            self.scheduler.connector.set_xfer_handshake_metadata({0: Rank(shape, [], region.address)})
+        self.runtime = runtime
+        self.side = self.scheduler.connector.side
+        self.tiers = self.side.tiers
+        self.model = Model(block_size, states, self._num_drafts)
+        self.copies = LateTransfers(self.model.device, region, rng or random.Random(0), lag)
+        # The number of external resets so far, and how many of them this engine must know of.
+        self.era = self.oldest_era = 0
+        self._checks_kv = checks_kv
+        self._worker = type(self.scheduler.connector)(self.config, KVConnectorRole.WORKER, self.kv_cache_config)
+        self._worker.worker_side = self.copies
+        self._worker.use_transfers(self.copies)
+        self._watch_admissions()
+
+    @property
+    def is_loading(self):
+        return not all(is_store for is_store, _ in self.copies.jobs.values())
+
+    def reload_weights(self, number):
+        self.scheduler.weight_versions.weights_change()
+        self.model.weights = number
+
+    def step(self, seconds=0.01):
+        """As the engine core, it schedules only if it has requests."""
+        batch = super().step() if self.scheduler.has_requests() else self.settle()
+        self.runtime.sleep(seconds)
+        return batch
+
+    def overlaps(self, batch):
+        return super().overlaps(batch) or self.scheduler.has_requests()
+
+    def execute(self, batch):
+        """In the order of this line's model runner."""
+        worker = self._worker
+        worker.handle_preemptions(batch.kv_connector_metadata)
+        worker.bind_connector_metadata(batch.kv_connector_metadata)
+        for block in batch.new_block_ids_to_zero or ():
+            self.model.device.pop(block, None)
+        if LINE == "0.23":
+            worker.start_load_kv(None)
+        self._compute(batch)
+        if LINE != "0.23":
+            worker.start_load_kv(None)
+        worker.wait_for_save()
+        _, loaded = worker.get_finished(batch.finished_req_ids)
+        output = super().execute(batch)
+        output.kv_connector_output = KVConnectorOutput(
+            finished_recving=loaded or None,
+            kv_connector_stats=worker.get_kv_connector_stats(),
+            kv_connector_worker_meta=worker.build_connector_worker_meta(),
+        )
+        return output
+
+    def leaks(self):
+        """For an idle engine: whatever is still pinned, held or suspended."""
+        scheduler, host, queue = self.scheduler, self.tiers.host, self.scheduler.retention_queue
+        num_free = self.pool.get_num_free_blocks()
+        counts = {
+            "device blocks": self.pool.num_gpu_blocks - 1 - num_free,
+            "unranked device blocks": num_free - len(queue._blank) - len(queue._spare) - len(queue.policy),
+            "requests": len(scheduler.requests) + len(scheduler._inflight_prefills) + len(scheduler._abandoned_loads),
+            "suspended requests": self.tiers.metrics.values["suspended_requests"],
+            "request states": len(self.side.requests) + len(self.side._behind_loads),
+            "vLLM's request states": len(scheduler.connector.connector_scheduler._req_status),
+            "copies": len(self.copies.jobs),
+            "prefetches": len(self.tiers.pending) + len(self.tiers._leaders) + len(self.tiers.queue._waiting),
+            "pins": host.num_pinned_slots + self.tiers.queue.num_pinned,
+            "host slots": host.num_slots - len(host._free) - len(host._draining) - len(host),
+            "unranked host blocks": len(host) - len(host._policy),
+            "writes": self.tiers.is_writing,
+            "tiers that are down": sum(not tier.metrics.values["up"] for tier in self.tiers.secondary),
+        }
+        return {name: count for name, count in counts.items() if count}
+
+    def _compute(self, batch):
+        for copy in () if LINE == "0.23" else batch.kv_cache_block_copies or ():
+            self.model.device[copy.dst_block_id] = self.model.device.get(copy.src_block_id)
+        for request_id, num_tokens in batch.num_scheduled_tokens.items() if self._checks_kv else ():
+            self.model.compute(self.scheduler.requests[request_id], self.manager.get_block_ids(request_id), num_tokens)
+
+    def _watch_admissions(self):
+        connector = self.scheduler.connector
+        update = connector.update_state_after_alloc
+
+        def admitting(request, *args):
+            if not request.num_computed_tokens:
+                self.model.admit(request, self.era, self.oldest_era)
+            update(request, *args)
+
+        connector.update_state_after_alloc = admitting

@@ -1,0 +1,153 @@
+"""What a scheduler that has our connector does for the tiers."""
+
+import logging
+from typing import TYPE_CHECKING, Any
+
+from typing_extensions import override
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.outputs import KVConnectorOutput
+from vllm.v1.request import Request, RequestStatus
+
+from vllm_ascend_cache.adapters import compat
+from vllm_ascend_cache.adapters.connector.scheduler_side import SchedulerSide
+
+if TYPE_CHECKING:
+    from vllm_ascend_cache.adapters.scheduler.block_manager import BlockManagerMixin as _Scheduler
+else:
+    _Scheduler = object
+
+logger = logging.getLogger("vllm.ascend_cache")
+
+# A refusal can be due to the step itself, or to one that is still in flight.
+_STEPS_FOR_A_STALL = 3
+
+
+class TieredScheduler(_Scheduler):
+    """A restore is an optimisation. Whenever it cannot go on, the request lets go of its blocks and computes."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.parks_requests = True
+        # 0.35 holds freed blocks back in case a load overtakes a step in flight, and cannot then force a reset.
+        # Our loads wait for the device.
+        self.defer_block_free = False
+        if self.retention_queue:
+            self.retention_queue.sorts_blocks = True
+        # The ids of requests that have let go of the blocks that a load is still filling.
+        self._abandoned_loads: set[str] = set()
+        self._num_stalled_steps = 0
+        self._num_suspended = 0
+        self._generation = 0
+
+    @property
+    def tier_side(self) -> SchedulerSide:
+        return self.connector.side
+
+    @override
+    def has_requests(self) -> bool:
+        # Or 0.23 would go idle with its last stores unfinished.
+        return super().has_requests() or self.connector.has_pending_push_work()
+
+    @override
+    def is_parked(self, request: Request) -> bool:
+        return super().is_parked(request) or self.tier_side.is_waiting(request)
+
+    @override
+    def bar_from_tiers(self, request: Request) -> None:
+        self.tier_side.bar(request)
+
+    @override
+    def weights_changed(self) -> None:
+        logger.warning("The weights have changed. KV that is stored from now on serves this engine alone.")
+        self.tier_side.weights_changed()
+        self._follow_invalidation()
+
+    @override
+    def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
+        self.check_weights()
+        self.tier_side.tiers.poll()
+        self._follow_invalidation()
+        step = super().schedule(*args, **kwargs)
+        refused = self.admission_gate.refused
+        is_stalled = refused is not None and not self.running and not self.connector.has_pending_push_work()
+        self._num_stalled_steps = self._num_stalled_steps + 1 if is_stalled else 0
+        if self._num_stalled_steps >= _STEPS_FOR_A_STALL:
+            self._num_stalled_steps = 0
+            self._end_stall(refused)
+        return step
+
+    @override
+    def reset_prefix_cache(self, reset_running_requests: bool = False, reset_connector: bool = False) -> bool:
+        self.check_weights()
+        if reset_running_requests:
+            # The next step reuses blocks that copies in flight still read or fill.
+            self.tier_side.must_flush = True
+            for request in self._restoring_requests():
+                self._let_go(request)
+        try:
+            return super().reset_prefix_cache(reset_running_requests, reset_connector)
+        finally:
+            self._follow_invalidation()
+
+    @override
+    def _update_from_kv_xfer_finished(self, kv_connector_output: KVConnectorOutput) -> None:
+        if abandoned := self._abandoned_loads.intersection(kv_connector_output.finished_recving or ()):
+            self._abandoned_loads -= abandoned
+            kv_connector_output.finished_recving = kv_connector_output.finished_recving - abandoned
+        super()._update_from_kv_xfer_finished(kv_connector_output)
+
+    @override
+    def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> object:
+        freed = super()._free_request(request, *args, **kwargs)
+        # An idle engine takes no step that would show it.
+        self._report_suspended()
+        return freed
+
+    def _follow_invalidation(self) -> None:
+        """The device must lose what the tiers have lost, or it would hit those blocks and store them again."""
+        if self._generation != self.tier_side.tiers.generation:
+            self.invalidator.invalidate(self.requests.values())
+            self._generation = self.tier_side.tiers.generation
+        self._report_suspended()
+
+    def _report_suspended(self) -> None:
+        before, self._num_suspended = self._num_suspended, len(self.invalidator.suspended)
+        if self._num_suspended == before:
+            return
+        self.tier_side.tiers.metrics.set(suspended_requests=self._num_suspended)
+        if self._num_suspended > before:
+            logger.info(
+                "KV caching is suspended for %d request(s) that began before the caches were emptied. "
+                "New requests use the tiers as usual.",
+                self._num_suspended,
+            )
+        elif not self._num_suspended:
+            logger.info("KV caching is no longer suspended for any request.")
+
+    def _restoring_requests(self) -> list[Request]:
+        """Those that hold device blocks for a load, and have not run since. An aborted one holds them to its end."""
+        started = (one for one in self.requests.values() if one.num_computed_tokens and not one.resumable)
+        return [request for request in started if request.status is not RequestStatus.RUNNING]
+
+    def _end_stall(self, refused: Request) -> None:
+        """Nothing runs and nothing is being copied, so no block will come free unless a restore gives way."""
+        request = max(self._restoring_requests(), key=self.tier_side.rank_of, default=refused)
+        self.tier_side.requests[request.request_id].compute_instead()
+        if request.num_computed_tokens and not request.resumable:
+            logger.debug("Request %s has no room to go on from its restored blocks, and computes.", request.request_id)
+            self._let_go(request)
+
+    def _let_go(self, request: Request) -> None:
+        """Free the blocks of a restoring request, and make it an ordinary waiting one."""
+        request_id = request.request_id
+        self.kv_cache_manager.free(request)
+        self.invalidator.blocks_freed(request)
+        request.num_computed_tokens = 0
+        if request.is_finished():
+            return
+        if request_id in self.finished_recving_kv_req_ids:
+            self.finished_recving_kv_req_ids.remove(request_id)
+        elif request.status is RequestStatus.WAITING_FOR_REMOTE_KVS:
+            self._abandoned_loads.add(request_id)
+        request.status = RequestStatus.PREEMPTED if request.num_preemptions else RequestStatus.WAITING
+        compat.forget_restore(self, request)

@@ -1,0 +1,53 @@
+"""Empties the device's prefix cache while requests run, which vLLM's own reset refuses to do."""
+
+from collections.abc import Iterable
+
+from vllm.v1.core.kv_cache_manager import KVCacheManager
+from vllm.v1.request import Request
+
+from vllm_ascend_cache.adapters import patches
+from vllm_ascend_cache.adapters.scheduler.pool import RetentionQueue
+
+
+class Invalidator:
+    """Requests that hold blocks go on with them. Nothing that they compute from those is cached."""
+
+    def __init__(self, manager: KVCacheManager, queue: RetentionQueue | None) -> None:
+        self._manager = manager
+        self._queue = queue
+        # By request id: until they give up their blocks, and until they end.
+        self.suspended: set[str] = set()
+        self._never_cached: set[str] = set()
+        self._cache_blocks = manager.coordinator.cache_blocks
+
+    def invalidate(self, requests: Iterable[Request]) -> None:
+        """`requests` are all that the scheduler has."""
+        pool = self._manager.block_pool
+        if pool.get_num_free_blocks() == pool.num_gpu_blocks - 1:
+            self._manager.reset_prefix_cache()
+            return
+        self._manager.evict_blocks({block.block_id for block in pool.blocks if block.block_hash is not None})
+        if self._queue:
+            self._queue.clear()
+        self.suspended.update(one.request_id for one in requests if one.num_computed_tokens and not one.is_finished())
+        self._intercept()
+
+    def never_cache(self, request: Request) -> None:
+        tables = self._manager.get_block_ids(request.request_id) if request.num_computed_tokens else ()
+        self._manager.evict_blocks({block_id for table in tables for block_id in table})
+        self._never_cached.add(request.request_id)
+        self._intercept()
+
+    def blocks_freed(self, request: Request) -> None:
+        """It was preempted, or has ended."""
+        self.suspended.discard(request.request_id)
+        if request.is_finished():
+            self._never_cached.discard(request.request_id)
+
+    def _intercept(self) -> None:
+        """Not from the start, since every running request makes this call in every step."""
+        patches.replace(self._manager.coordinator, "cache_blocks", self._cache_trusted_blocks)
+
+    def _cache_trusted_blocks(self, request: Request, num_computed_tokens: int) -> None:
+        if request.request_id not in self.suspended and request.request_id not in self._never_cached:
+            self._cache_blocks(request, num_computed_tokens)

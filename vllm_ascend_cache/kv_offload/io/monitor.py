@@ -1,0 +1,91 @@
+"""Keeps one tier's storage and this engine in agreement about resets, and notices when the storage is back."""
+
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from queue import Empty, SimpleQueue
+from typing import NamedTuple
+
+from vllm_ascend_cache.kv_offload.io.link import Completion, Scope, StorageLink
+from vllm_ascend_cache.storage.epochs import reset_time_of
+
+POLL_SECONDS = 0.25
+
+
+class _Order(NamedTuple):
+    scope: Scope
+    # Only for a reset that this engine was asked for.
+    on_confirmed: Completion | None = None
+
+
+class Monitor:
+    """The latest reset wins. If the storage shows a later one, the engine is told; if an earlier one, it is reset."""
+
+    def __init__(
+        self, link: StorageLink, scope: Scope, on_started: Completion, on_reset_seen: Callable[[Scope], None]
+    ) -> None:
+        self._link = link
+        self._scope = scope
+        self._on_started = on_started
+        self._on_reset_seen = on_reset_seen
+        self._orders: SimpleQueue[_Order | None] = link.runtime.new_queue()
+        self._resets: deque[tuple[Scope, Completion]] = deque()
+        link.runtime.start_thread(f"kv-{link.name}-monitor", self._run)
+
+    def follow(self, scope: Scope) -> None:
+        self._orders.put(_Order(scope))
+
+    def reset(self, scope: Scope, on_confirmed: Completion) -> None:
+        """It is tried again for as long as it takes."""
+        self._orders.put(_Order(scope, on_confirmed))
+
+    def close(self) -> None:
+        self._orders.put(None)
+
+    def _run(self) -> None:
+        self._check()
+        self._link.post(self._on_started)
+        while True:
+            try:
+                order = self._orders.get(timeout=POLL_SECONDS)
+            except Empty:
+                order = _Order(self._scope)
+            if order is None:
+                return
+            self._scope = order.scope
+            if order.on_confirmed:
+                self._resets.append((order.scope, order.on_confirmed))
+            # A call to storage that is down can take a whole timeout, and orders must not pile up behind those.
+            if self._orders.empty():
+                self._check()
+
+    def _check(self) -> None:
+        link = self._link
+        with link.health.timing("check its storage"):
+            if link.health.is_down:
+                link.store.maintain()
+            self._apply_resets()
+            self._compare_reset_times()
+            link.health.is_down = False
+        link.health.is_resetting = bool(self._resets)
+        link.health.report()
+
+    def _apply_resets(self) -> None:
+        while self._resets:
+            (namespace, reset_time), on_confirmed = self._resets[0]
+            # Another engine's clock may be ahead of ours.
+            self._link.store.renew_epoch(namespace, max(reset_time, self._reset_time(namespace) + 1))
+            self._resets.popleft()
+            self._link.post(on_confirmed)
+
+    def _compare_reset_times(self) -> None:
+        namespace, known = self._scope
+        stored = self._reset_time(namespace)
+        if stored < known:
+            self._link.store.renew_epoch(namespace, known)
+        elif stored > known:
+            self._scope = Scope(namespace, stored)
+            self._link.post(partial(self._on_reset_seen, self._scope))
+
+    def _reset_time(self, namespace: bytes) -> int:
+        return reset_time_of(self._link.store.find_epoch(namespace))

@@ -1,0 +1,113 @@
+"""Copies blocks from host slots to one tier's storage."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from math import inf
+from queue import Empty, SimpleQueue
+from typing import NamedTuple
+
+from vllm_ascend_cache.kv_offload.io.lease import Lease
+from vllm_ascend_cache.kv_offload.io.link import Completion, Scope, StorageLink
+from vllm_ascend_cache.kv_offload.layout import Key
+from vllm_ascend_cache.storage.format import StorageKey
+
+_MAX_JOBS = 4096
+# After a pause, this many seconds' worth may be written at once.
+BURST_SECONDS = 4
+
+
+class WriteJob(NamedTuple):
+    scope: Scope
+    keys: Sequence[Key]
+    # For those of the keys that the host has.
+    leases: Mapping[Key, Lease]
+    # False for a prefix that is only to be marked as used, and completed if the host has what is missing.
+    is_new: bool
+
+
+class Writer:
+    """A block that waits its turn pins no slot. If the storage is so slow that the host evicts it, it is dropped."""
+
+    def __init__(self, link: StorageLink, bytes_per_second: float | None, on_closed: Completion) -> None:
+        self._link = link
+        self._rate = bytes_per_second
+        self._on_closed = on_closed
+        self._paid_until = -inf
+        self._jobs: SimpleQueue[WriteJob | None] = link.runtime.new_queue()
+        # Ends a wait for the write rate.
+        self._closing: SimpleQueue[None] = link.runtime.new_queue()
+        # The scheduler's thread counts the first, and the writer's the second.
+        self._num_submitted = self._num_done = 0
+        link.runtime.start_thread(f"kv-{link.name}-write", self._run)
+
+    @property
+    def is_idle(self) -> bool:
+        return self._num_done == self._num_submitted
+
+    def submit(self, job: WriteJob) -> None:
+        if self._num_submitted - self._num_done >= _MAX_JOBS:
+            self._count_dropped(job, len(job.keys))
+            return
+        self._num_submitted += 1
+        self._jobs.put(job)
+
+    def close(self) -> None:
+        """What is queued is now written at full speed."""
+        self._closing.put(None)
+        self._jobs.put(None)
+
+    def _run(self) -> None:
+        self._maintain()
+        while job := self._jobs.get():
+            self._write_all(job)
+            self._num_done += 1
+        self._link.post(self._on_closed)
+
+    def _maintain(self) -> None:
+        with self._link.health.counting_failure("get its storage ready"):
+            if usage := self._link.store.maintain():
+                self._link.metrics.set(used_bytes=usage.num_bytes)
+
+    def _write_all(self, job: WriteJob) -> None:
+        link, num_left, has_written = self._link, len(job.keys), False
+        with link.health.counting_failure("write a block, and drops it"):
+            # If a reset follows this, what is written under this epoch is out of reach.
+            epoch = None if link.health.is_down else link.store.epoch(job.scope.namespace)
+            if epoch and job.scope.matches(epoch):
+                names = [StorageKey(job.scope.namespace, epoch, key) for key in job.keys]
+                for name, is_there in zip(names, link.store.refresh(names), strict=True):
+                    was_written = not is_there and name.key in job.leases and self._write(name, job.leases[name.key])
+                    has_written |= was_written
+                    num_left -= is_there or was_written
+                if has_written and not job.is_new:
+                    link.store.refresh(names)
+        self._count_dropped(job, num_left)
+        if has_written:
+            self._maintain()
+
+    def _write(self, name: StorageKey, lease: Lease) -> bool:
+        """False if the host no longer has the block."""
+        link = self._link
+        with lease.borrowed() as is_held:
+            if not is_held:
+                return False
+            started, payload = link.runtime.now(), link.payload(lease)
+            link.store.write(name, payload)
+        size = sum(map(len, payload))
+        link.metrics.add(written_bytes=size, write_seconds=link.runtime.now() - started)
+        self._pay_for(size)
+        return True
+
+    def _pay_for(self, size: int) -> None:
+        if not self._rate:
+            return
+        now = self._link.runtime.now()
+        self._paid_until = max(self._paid_until, now - BURST_SECONDS) + size / self._rate
+        if self._paid_until > now:
+            with suppress(Empty):
+                self._closing.get(timeout=self._paid_until - now)
+                self._rate = None
+
+    def _count_dropped(self, job: WriteJob, count: int) -> None:
+        if job.is_new and count:
+            self._link.metrics.add(dropped_blocks=count)
