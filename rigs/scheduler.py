@@ -171,6 +171,9 @@ class Rig:
         self.scheduler.add_request(request)
         return request
 
+    def block_hashes(self, prompt: Iterable[int]) -> list[bytes]:
+        return Request("", list(prompt), SamplingParams(), None, block_hasher=self._hasher).block_hashes
+
     @property
     def is_busy(self) -> bool:
         return bool(self._in_flight) or self.scheduler.has_requests()

@@ -10,6 +10,11 @@ FAULTS = ("slow", "stuck", "down", "flaky", "full")
 _SECONDS_PER_CHECK = 0.05
 
 
+def _fill(payload, data):
+    for view in payload:
+        view[:], data = data[: len(view)], data[len(view) :]
+
+
 class SimulatedStorage:
     """A `StorageBackend`. Each call takes simulated time, and touches a slot both before that time and after it."""
 
@@ -56,15 +61,14 @@ class SimulatedStorage:
         return [name in self.entries for name in names]
 
     def read_into(self, name, payload):
-        (view,) = payload
-        view[:] = b"\xff" * len(view)
+        _fill(payload, b"\xff" * sum(map(len, payload)))
         self._call("read_into")
         if name not in self.entries:
             return False
         if self._fault_in("read_into") == "flaky" and self._rng.random() < 0.2:
             del self.entries[name]
             raise Damaged("a simulated bit has flipped")
-        view[:] = self.entries[name]
+        _fill(payload, self.entries[name])
         return True
 
     def write(self, name, payload):

@@ -52,6 +52,7 @@ def check(options: Settings) -> None:
     """Before the model loads: a mistake raises SettingError, and a fault that may pass draws a warning."""
     if options.disk_dir:
         check_directory(options.disk_dir, "disk_dir")
+        _check_apart(options.disk_dir, options.processor_dir)
     if options.store_url:
         _check_store(options.store_url.get_secret_value(), options)
 
@@ -68,6 +69,15 @@ def check_directory(directory: Path, field: str) -> None:
         raise SettingError(f"{setting} is not allowed: {disk.root} must be this user's, and writable by no other.")
     if not os.access(disk.root, os.W_OK):
         logger.warning("%s cannot be written, so it serves only what it holds already.", setting)
+
+
+def _check_apart(disk_dir: Path, processor_dir: Path | None) -> None:
+    """A directory has one budget and one order of eviction, so the smaller budget would evict the other's entries."""
+    if processor_dir and os.path.isdir(processor_dir) and disk_dir.samefile(processor_dir):
+        raise SettingError(
+            f"{variable('processor_dir')} and {variable('disk_dir')} are the same directory, where each cache would "
+            f"evict the other's entries. Give one its own, such as {str(disk_dir / 'media')!r}."
+        )
 
 
 def _check_store(url: str, options: Settings) -> None:

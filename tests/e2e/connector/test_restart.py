@@ -6,13 +6,16 @@ from rigs.tiers import EXACT, ask, count, disk, prompt, start, wipe
 from rigs.tiny_models import HYBRID_OPTIONS
 from tests.e2e.test_speculation import NGRAM
 
-pytestmark = pytest.mark.full
-
 MODELS = {"dense": dict(skip_tokenizer_init=True), "hybrid": HYBRID_OPTIONS}
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    ("name", "ranks"),
+    [
+        ("dense", 1),
+        *(pytest.param(*case, marks=pytest.mark.full) for case in [("dense", 2), ("hybrid", 1), ("hybrid", 2)]),
+    ],
+)
 def test_a_prompt_is_computed_once(request, name, ranks, tmp_path):
     model, env = request.getfixturevalue(f"{name}_model"), EXACT | disk(tmp_path / "disk")
     options = MODELS[name] | dict(tensor_parallel_size=ranks, max_num_batched_tokens=256, kv_offloading_size=0.25)
@@ -33,6 +36,7 @@ def test_a_prompt_is_computed_once(request, name, ranks, tmp_path):
         assert ask(engine, last, max_tokens=1) == (second, 512) and count(engine, "disk", "hits") == 1024
 
 
+@pytest.mark.full
 @pytest.mark.line("0.23")
 def test_n_gram_drafts_leave_right_blocks(dense_model, tmp_path):
     """The second block ends within the answer, where drafts were rejected."""

@@ -95,6 +95,15 @@ def test_a_disk_needs_both_its_settings(given, missing):
         options(**given)
 
 
+@pytest.mark.parametrize("spelling", ["kv", "kv/", "kv/../kv", "link"])
+def test_the_processor_cache_may_not_share_the_disk_tiers_directory(tmp_path, spelling):
+    (tmp_path / "link").symlink_to("kv")
+    given = dict(disk_dir=tmp_path / "kv", disk_size="1GB")
+    tier_specs.check(options(**given, processor_dir=tmp_path / "kv" / "media"))
+    with pytest.raises(settings.SettingError, match=r"PROCESSOR_DIR and .*DISK_DIR are the same directory"):
+        tier_specs.check(options(**given, processor_dir=f"{tmp_path}/{spelling}"))
+
+
 def test_an_unusable_directory_stops_start_up(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(settings.SettingError, match=r"DISK_DIR=.*no directory"):

@@ -10,6 +10,7 @@ from vllm.v1.request import Request, RequestStatus
 
 from vllm_ascend_cache.adapters import compat
 from vllm_ascend_cache.adapters.connector.scheduler_side import SchedulerSide
+from vllm_ascend_cache.kv_offload.scheduler.prefetch_queue import Rank
 
 if TYPE_CHECKING:
     from vllm_ascend_cache.adapters.scheduler.block_manager import BlockManagerMixin as _Scheduler
@@ -20,6 +21,7 @@ logger = logging.getLogger("vllm.ascend_cache")
 
 # A refusal can be due to the step itself, or to one that is still in flight.
 _STEPS_FOR_A_STALL = 3
+_PREEMPTIONS_FOR_RIGHT_OF_WAY = 2
 
 
 class TieredScheduler(_Scheduler):
@@ -35,6 +37,10 @@ class TieredScheduler(_Scheduler):
             self.retention_queue.sorts_blocks = True
         # The ids of requests that have let go of the blocks that a load is still filling.
         self._abandoned_loads: set[str] = set()
+        # Nobody overtakes a request that is preempted again and again. While it waits for the tiers, later ones
+        # would evict what it has computed, and two that did so to each other would never end.
+        self._have_right_of_way: list[Request] = []
+        self._last_rank_to_admit: Rank | None = None
         self._num_stalled_steps = 0
         self._num_suspended = 0
         self._generation = 0
@@ -50,7 +56,12 @@ class TieredScheduler(_Scheduler):
 
     @override
     def is_parked(self, request: Request) -> bool:
-        return super().is_parked(request) or self.tier_side.is_waiting(request)
+        if super().is_parked(request):
+            return True
+        if request.num_computed_tokens:
+            return False
+        side, last = self.tier_side, self._last_rank_to_admit
+        return side.is_waiting(request) or (last is not None and side.rank_of(request) > last)
 
     @override
     def bar_from_tiers(self, request: Request) -> None:
@@ -67,6 +78,8 @@ class TieredScheduler(_Scheduler):
         self.check_weights()
         self.tier_side.tiers.poll()
         self._follow_invalidation()
+        self._have_right_of_way = [one for one in self._have_right_of_way if one.status is RequestStatus.PREEMPTED]
+        self._last_rank_to_admit = min(map(self.tier_side.rank_of, self._have_right_of_way), default=None)
         step = super().schedule(*args, **kwargs)
         refused = self.admission_gate.refused
         is_stalled = refused is not None and not self.running and not self.connector.has_pending_push_work()
@@ -95,6 +108,12 @@ class TieredScheduler(_Scheduler):
             self._abandoned_loads -= abandoned
             kv_connector_output.finished_recving = kv_connector_output.finished_recving - abandoned
         super()._update_from_kv_xfer_finished(kv_connector_output)
+
+    @override
+    def _preempt_request(self, request: Request, *args: Any, **kwargs: Any) -> None:
+        super()._preempt_request(request, *args, **kwargs)
+        if request.num_preemptions >= _PREEMPTIONS_FOR_RIGHT_OF_WAY:
+            self._have_right_of_way.append(request)
 
     @override
     def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> object:

@@ -73,8 +73,6 @@ class SchedulerSide:
 
     def is_waiting(self, request: "Request") -> bool:
         """Whether a lookup for this waiting request would only be put off again."""
-        if request.num_computed_tokens:
-            return False
         return request.request_id in self._behind_loads or self.requests[request.request_id].is_waiting
 
     def wait_for_a_load(self, request: "Request") -> None:

@@ -1,0 +1,124 @@
+"""Random traffic, resets and storage faults, each run decided by one seed. rigs/simulation has the checks."""
+
+import logging
+from collections import Counter
+from contextlib import ExitStack
+from unittest import mock
+
+import pytest
+
+from rigs.simulation.scenario import Hang, MissedHit, Scenario
+from rigs.simulation.worker import WrongKV
+from vllm_ascend_cache.adapters.connector.scheduler_mixin import TieredScheduler
+from vllm_ascend_cache.adapters.connector.scheduler_side import SchedulerSide
+from vllm_ascend_cache.adapters.scheduler.invalidation import Invalidator
+from vllm_ascend_cache.adapters.v0_23 import restores, scheduler
+from vllm_ascend_cache.kv_offload.io.lease import Lease
+from vllm_ascend_cache.kv_offload.scheduler.prefix_search import PrefixSearch
+
+SEEDS_PER_TEST = 100
+EVENTS = (
+    *("aborts", "preemptions", "hand-offs", "reloads", "external resets", "forced resets during a load"),
+    *("errors", "timeouts", "blocks loaded", "entries checked", "hits checked"),
+)
+
+
+@pytest.fixture(autouse=True)
+def quiet():
+    logging.disable(logging.WARNING)
+    yield
+    logging.disable(logging.NOTSET)
+
+
+@pytest.mark.parametrize(
+    "first", [0, *(pytest.param(first, marks=pytest.mark.full) for first in range(100, 2000, SEEDS_PER_TEST))]
+)
+def test_no_wrong_kv_no_hang_no_leak_and_no_missed_hit(first):
+    counts = Counter()
+    for seed in range(first, first + SEEDS_PER_TEST):
+        scenario = Scenario(seed)
+        try:
+            counts += scenario.run().counts
+        except Exception as error:
+            raise AssertionError(f"Scenario({seed}).run() fails, with {scenario.setup}") from error
+    assert [event for event in EVENTS if counts[event] < 5] == []
+
+
+def test_a_seed_repeats_exactly():
+    seed = next(seed for seed in range(100) if (setup := Scenario(seed).setup).has_faults and setup.has_two_engines)
+    first, second = (Scenario(seed).run() for _ in range(2))
+    assert first.history == second.history
+    assert first.counts == second.counts
+    assert first.counts["blocks loaded"] > 0
+
+
+def no_stall_breaker():
+    return mock.patch.object(TieredScheduler, "_end_stall", lambda *_: None)
+
+
+def stock_order_of_loaded_requests():
+    def select(self):
+        return super(restores.RestoreFixes, self)._select_waiting_queue_for_scheduling()
+
+    return mock.patch.object(restores.RestoreFixes, "_select_waiting_queue_for_scheduling", select)
+
+
+def stock_count_of_states():
+    return mock.patch.object(scheduler, "count_states_exactly", lambda _: None)
+
+
+def no_flush():
+    never = property(lambda _: False, lambda *_: None)
+    return mock.patch.object(SchedulerSide, "must_flush", never, create=True)
+
+
+def leases_end_at_once():
+    return mock.patch.object(Lease, "revoke", lambda _: True)
+
+
+def device_outlives_a_reset():
+    return mock.patch.object(Invalidator, "invalidate", lambda *_: None)
+
+
+def no_lookups():
+    return mock.patch.object(PrefixSearch, "unasked", lambda *_: [])
+
+
+def case(name, error, removals, applies, *lines):
+    return pytest.param(error, removals, applies, id=name, marks=[pytest.mark.line(*lines)] if lines else [])
+
+
+def is_tight(setup):
+    return setup.num_blocks < 30 and not setup.aborts and not setup.resets
+
+
+FAULTS = [
+    case(
+        "restores deadlock",
+        Hang,
+        [stock_order_of_loaded_requests, no_stall_breaker],
+        lambda setup: is_tight(setup) and setup.layout == "dense",
+        "0.23",
+    ),
+    case(
+        "a hybrid restore hangs",
+        Hang,
+        [stock_count_of_states, no_stall_breaker],
+        lambda setup: is_tight(setup) and setup.layout == "hybrid",
+        "0.23",
+    ),
+    case("a forced reset poisons the tiers", WrongKV, [no_flush], lambda setup: setup.resets > 0.01 and setup.lag),
+    case("a slot is reused in mid-write", WrongKV, [leases_end_at_once], lambda setup: setup.num_slots < 20),
+    case("the device outlives a reset", WrongKV, [device_outlives_a_reset], lambda setup: setup.resets > 0.01),
+    case("a hit is missed", MissedHit, [no_lookups], lambda setup: setup.has_two_engines and not setup.has_faults),
+]
+
+
+@pytest.mark.parametrize(("error", "removals", "applies"), FAULTS)
+def test_the_simulation_finds_a_fault_whose_fix_is_taken_out(error, removals, applies):
+    with ExitStack() as stack, pytest.raises(error):
+        for removal in removals:
+            stack.enter_context(removal())
+        for scenario in map(Scenario, range(400)):
+            if applies(scenario.setup):
+                scenario.run()
