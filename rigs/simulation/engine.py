@@ -62,7 +62,7 @@ class SimulatedEngine(Rig):
             stack.enter_context(mock.patch.object(scheduler_side, "Runtime", lambda: runtime))
             stack.enter_context(mock.patch.object(tier_specs, "open_all", lambda _: list(specs)))
             stack.enter_context(mock.patch.object(namespace, "describe", lambda *_: {"weights": "0" * 64}))
-            self.scheduler.connector.set_xfer_handshake_metadata({0: Rank(shape, [], region.address)})
+            self.scheduler.connector.set_xfer_handshake_metadata({0: Rank(shape, [], region.address, {})})
         self.runtime = runtime
         self.side = self.scheduler.connector.side
         self.tiers = self.side.tiers

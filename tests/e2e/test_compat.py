@@ -39,8 +39,9 @@ def test_a_private_name_still_exists(owner, name):
     module, _, attribute = owner.partition(":")
     import_module("vllm_ascend.ops")  # As a worker does first. The runners' imports are circular otherwise.
     cls = getattr(import_module(module), attribute)
-    upstream = (base for base in cls.__mro__ if base.__module__.startswith("vllm"))
-    assert hasattr(cls, name) or any(re.search(rf"self\.{name}\b *[:=]", inspect.getsource(one)) for one in upstream)
+    if not hasattr(cls, name):
+        upstream = (base for base in cls.__mro__ if base.__module__.startswith("vllm"))
+        assert any(re.search(rf"self\.{name}\b *[:=]", inspect.getsource(one)) for one in upstream)
 
 
 def test_the_adapters_use_no_private_name_that_is_not_listed():

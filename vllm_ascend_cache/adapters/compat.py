@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from vllm import SamplingParams
     from vllm.config import CacheConfig, ModelConfig, ParallelConfig
     from vllm.distributed.kv_transfer.kv_connector.v1.offloading.scheduler import OffloadingConnectorScheduler
+    from vllm.lora.request import LoRARequest
     from vllm.v1.core.kv_cache_utils import KVCacheBlock
     from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.core.single_type_kv_cache_manager import SingleTypeKVCacheManager
@@ -43,7 +44,7 @@ PRIVATE_NAMES = (
     Private(
         _SCHEDULER,
         "_is_blocked_waiting_status _mamba_block_aligned_split _select_waiting_queue_for_scheduling "
-        "_try_promote_blocked_waiting_request",
+        "_try_promote_blocked_waiting_request _update_request_as_session",
         _OLD,
     ),
     Private(
@@ -58,6 +59,9 @@ PRIVATE_NAMES = (
     Private(f"{_OFFLOADING}.scheduler:OffloadingConnectorScheduler", "_job_statuses", _NEW),
     Private(f"{_OFFLOADING}.worker:OffloadingConnectorWorker", "_register_handlers", _OLD),
     Private(f"{_OFFLOADING}.worker:OffloadingConnectorWorker", "_init_worker", _NEW),
+    Private("vllm.v1.core:kv_cache_utils", "_gen_mm_extra_hash_keys"),
+    Private("vllm.config:ModelConfig", "_model_info", _NEW),
+    Private("vllm.model_executor.model_loader:DefaultModelLoader", "_prepare_weights"),
     Private("vllm.lora.worker_manager:WorkerLoRAManager", "_load_adapter"),
     Private(
         "vllm_ascend._310p.model_runner_310p:NPUModelRunner310",
@@ -113,6 +117,23 @@ def prefix_match_unit(config: CacheConfig) -> int | None:
 
 def calculate_kv_scales(config: CacheConfig) -> bool | None:
     return config.calculate_kv_scales if is_0_23() else None
+
+
+def unusual_media_options(config: ModelConfig) -> dict[str, object]:
+    """Those that only newer lines have, where they differ from what this model gets with no flag."""
+    if is_0_23():
+        return {}
+    media, options = config.multimodal_config, {}
+    if media.mm_device_do_normalize != config._model_info.supports_mm_device_do_normalize:
+        options["mm_device_do_normalize"] = media.mm_device_do_normalize
+    if media.video_pruning_rate and media.video_pruning_method != type(media).video_pruning_method:
+        options["video_pruning_method"] = media.video_pruning_method
+    return options
+
+
+def is_tensorized(adapter: LoRARequest) -> bool:
+    """Its weights are then not those at its path."""
+    return is_0_23() and bool(adapter.tensorizer_config_dict)
 
 
 def trace_decode_token_ids(params: SamplingParams) -> list[int] | None:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from blake3 import blake3
 
-from vllm_ascend_cache.adapters.connector import namespace
+from vllm_ascend_cache.adapters import compat, model_files
 from vllm_ascend_cache.common.weight_versions import MARK_BYTES
 from vllm_ascend_cache.storage.fingerprint import Fingerprints, stamp
 
@@ -23,15 +23,17 @@ class AdapterFiles(NamedTuple):
 def read(adapter: "LoRARequest", fingerprints: Fingerprints) -> AdapterFiles:
     mark, digest = mark_of(adapter), None
     with suppress(OSError, ValueError):
-        if mark and (path := namespace.local_path(adapter.lora_path)):
-            digest = fingerprints.of_files(path, namespace.files_of(path))
+        if mark and (path := model_files.local_path(adapter.lora_path)):
+            digest = fingerprints.of_files(path, model_files.files_of(path))
     return AdapterFiles(mark, digest if mark == mark_of(adapter) else None)
 
 
 def mark_of(adapter: "LoRARequest") -> bytes | None:
     """Changes with the adapter's files, and is cheap. None if they are not on this machine."""
+    if compat.is_tensorized(adapter):
+        return None
     with suppress(OSError, ValueError):
-        if (path := namespace.local_path(adapter.lora_path)) and (files := namespace.files_of(path)):
+        if (path := model_files.local_path(adapter.lora_path)) and (files := model_files.files_of(path)):
             stamps = [adapter.lora_int_id, adapter.is_3d_lora_weight, [(str(file), stamp(file)) for file in files]]
             return blake3(repr(stamps).encode()).digest(MARK_BYTES)
     return None

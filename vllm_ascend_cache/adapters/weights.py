@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from typing_extensions import override
 
-from vllm_ascend_cache.adapters import lora_files, patches
+from vllm_ascend_cache.adapters import lora_files, model_files, patches
 from vllm_ascend_cache.common.shared_memory import Address
 from vllm_ascend_cache.common.weight_versions import WeightVersions
+from vllm_ascend_cache.storage.fingerprint import Stamp
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -22,7 +23,8 @@ else:
 
 logger = logging.getLogger("vllm.ascend_cache")
 
-# An attribute of the observability config, like the address of the metrics.
+# Attributes of the observability config, like the address of the metrics.
+_LOADED_FILES = "ascend_cache_loaded_files"
 _ADDRESS = "ascend_cache_weight_versions"
 
 
@@ -50,10 +52,16 @@ def versions_of(config: "VllmConfig") -> WeightVersions:
     return WeightVersions(None)
 
 
+def loaded_files(config: "VllmConfig") -> dict[str, Stamp]:
+    """In a worker: the files that the model was loaded from, with their stamps at that time."""
+    return vars(config.observability_config).setdefault(_LOADED_FILES, {})
+
+
 class WatchedRunner(_Runner):
     @override
     def load_model(self, *args: Any, **kwargs: Any) -> None:
-        super().load_model(*args, **kwargs)
+        with model_files.noting_loaded_files(loaded_files(self.vllm_config)):
+            super().load_model(*args, **kwargs)
         self._weight_versions = versions_of(self.vllm_config)
         if self.lora_config:
             patches.wrap(self.lora_manager, "_load_adapter", self._announcing)

@@ -69,6 +69,7 @@ class TieredScheduler(_Scheduler):
 
     @override
     def weights_changed(self) -> None:
+        super().weights_changed()
         logger.warning("The weights have changed. KV that is stored from now on serves this engine alone.")
         self.tier_side.weights_changed()
         self._follow_invalidation()

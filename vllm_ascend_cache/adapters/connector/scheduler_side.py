@@ -34,7 +34,8 @@ class SchedulerSide:
             raise settings.SettingError("KV tiers cannot be used with ranks whose caches differ in shape.")
         options = settings.current()
         specs = tier_specs.open_all(options)
-        parts = namespace.describe(config, ranks[0].tensors, len(ranks)) if specs else {}
+        loaded = {file: stamp for rank in ranks for file, stamp in rank.weight_files.items()}
+        parts = namespace.describe(config, ranks[0].tensors, len(ranks), loaded) if specs else {}
         regions = [Region(rank.layout, rank.region, populate=bool(specs)) for rank in ranks]
         self.tiers = TierManager(
             regions,

@@ -11,7 +11,7 @@ from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorHandshakeMetadata
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
-from vllm_ascend_cache.adapters import metrics
+from vllm_ascend_cache.adapters import metrics, weights
 from vllm_ascend_cache.common.shared_memory import Address
 from vllm_ascend_cache.common.sizes import gib
 from vllm_ascend_cache.kv_offload.layout import SlotLayout
@@ -23,6 +23,7 @@ from vllm_ascend_cache.kv_offload.worker.transfers import Finished, Transfers
 from vllm_ascend_cache.metrics.group import MetricGroup
 from vllm_ascend_cache.metrics.series import COPY_METRICS, tier_series
 from vllm_ascend_cache.settings import SettingError
+from vllm_ascend_cache.storage.fingerprint import Stamp
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -38,6 +39,8 @@ class Rank(KVConnectorHandshakeMetadata):
     layout: SlotLayout
     tensors: list[list[str]]
     region: Address
+    # What vLLM's default loader has read.
+    weight_files: dict[str, Stamp]
 
 
 @dataclass
@@ -69,7 +72,7 @@ class WorkerSide:
         self_test(tensors, layout)
         self.region = Region.create(layout, num_slots)
         self.transfers = Transfers(tensors, self.region)
-        self.rank = Rank(layout, tensors.describe(), self.region.address)
+        self.rank = Rank(layout, tensors.describe(), self.region.address, weights.loaded_files(config))
         is_first, publisher_for = get_tensor_model_parallel_rank() == 0, partial(metrics.publisher, config)
         self._metrics = MetricGroup(partial(tier_series, HOST), COPY_METRICS, publisher_for) if is_first else None
 

@@ -27,7 +27,7 @@ def configure(vllm_config: VllmConfig, has_tiers: bool = False) -> tuple[list[st
     metrics.export(vllm_config)
     weights.share_versions(vllm_config)
     if obstacle := selection.install(vllm_config.scheduler_config, has_tiers):
-        return [], [f"decode reserve, retention and block metrics ({obstacle})"]
+        return [], [f"decode reserve, retention, block metrics and keys for LoRA contents ({obstacle})"]
 
     options = settings.current()
     active: list[str] = []

@@ -3,12 +3,13 @@
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
+from blake3 import blake3
 from typing_extensions import override
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request
 
-from vllm_ascend_cache.adapters import compat, lora_files
-from vllm_ascend_cache.adapters.connector import namespace
+from vllm_ascend_cache.adapters import compat, keyed_options, lora_files, model_files
+from vllm_ascend_cache.adapters.scheduler.encoder_keys import rehash, rename_items
 
 if TYPE_CHECKING:
     from vllm_ascend_cache.adapters.scheduler.block_manager import BlockManagerMixin as _Scheduler
@@ -23,13 +24,14 @@ class LoRAKeysMixin(_Scheduler):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._keys_adapters = self.lora_config is not None and self.kv_cache_manager.enable_caching
+        self._keys_adapters = self.lora_config is not None
+        self._lora_options = keyed_options.unusual_for_adapters(self.vllm_config) if self._keys_adapters else {}
         self.parks_requests |= self._keys_adapters
         self._hashing: dict[str, Future[lora_files.AdapterFiles]] = {}
         # For each request, the marks of the workers' copy for which its hashes are right.
         self._right_marks: dict[Request, tuple[bytes | None, ...]] = {}
         self._num_adapter_loads = self.weight_versions.num_adapter_loads
-        self._fingerprints = namespace.fingerprints()
+        self._fingerprints = model_files.fingerprints()
         self._hashing_threads = ThreadPoolExecutor(_NUM_HASHING_THREADS, "lora-hash")
 
     @override
@@ -76,10 +78,13 @@ class LoRAKeysMixin(_Scheduler):
             # The device can still tell this copy from others. No other engine could.
             contents, self._right_marks[request] = (loaded or b"") + (files.mark or b"") + b"?", (loaded,)
             self.bar_from_tiers(request)
+        options = self._lora_options | ({"is_3d_lora_weight": True} if adapter.is_3d_lora_weight else {})
+        version = contents.hex() + (blake3(repr(sorted(options.items())).encode()).hexdigest() if options else "")
+        if self.lora_config.enable_tower_connector_lora:
+            rename_items(request, version)
         # No salt that a client sends can pass for this one, since every request with an adapter gets this ending.
-        request.cache_salt = f"{request.cache_salt or ''}\0{contents.hex()}"
-        request.block_hashes.clear()
-        request.update_block_hashes()
+        request.cache_salt = f"{request.cache_salt or ''}\0{version}"
+        rehash(request)
 
     def _check_adapters(self) -> None:
         """A request whose adapter has been replaced under it is served, but neither hits nor is cached."""

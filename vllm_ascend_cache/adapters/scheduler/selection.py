@@ -19,6 +19,9 @@ class AscendCacheSchedulerConfig(SchedulerConfig):
 
     @override
     def get_scheduler_cls(self) -> type:
+        from vllm_ascend_cache.adapters.scheduler import block_hashes
+
+        block_hashes.install()
         chosen = super().get_scheduler_cls()
         return patches.with_mixins(chosen, *_mixins(self.has_tiers)) if _is_upstream(self.scheduler_cls) else chosen
 
@@ -30,33 +33,34 @@ class TieredSchedulerConfig(AscendCacheSchedulerConfig):
 
 def install(config: SchedulerConfig, has_tiers: bool) -> str | None:
     """Make `config` choose our scheduler, or return the reason why it is left alone."""
-    if not _is_upstream(config.scheduler_cls):
-        return "not with your own --scheduler-cls"
-    if type(config) is not SchedulerConfig and not is_installed(config):
+    if type(config) is not SchedulerConfig and not isinstance(config, AscendCacheSchedulerConfig):
         return f"not with {type(config).__name__}"
     patches.recast(config, TieredSchedulerConfig if has_tiers else AscendCacheSchedulerConfig)
-    return None
+    return None if _is_upstream(config.scheduler_cls) else "not with your own --scheduler-cls"
 
 
 def is_installed(config: SchedulerConfig) -> bool:
-    return isinstance(config, AscendCacheSchedulerConfig)
+    return isinstance(config, AscendCacheSchedulerConfig) and _is_upstream(config.scheduler_cls)
 
 
 def _mixins(has_tiers: bool) -> tuple[type, ...]:
     from vllm_ascend_cache.adapters.connector.scheduler_mixin import TieredScheduler
     from vllm_ascend_cache.adapters.scheduler.block_manager import BlockManagerMixin
+    from vllm_ascend_cache.adapters.scheduler.encoder_keys import EncoderKeysMixin
     from vllm_ascend_cache.adapters.scheduler.lora import LoRAKeysMixin
     from vllm_ascend_cache.adapters.scheduler.parking import OldParkingMixin, ParkingMixin
     from vllm_ascend_cache.adapters.v0_23.restores import RestoreFixes
     from vllm_ascend_cache.adapters.v0_23.scheduler import SchedulerFixes
+    from vllm_ascend_cache.adapters.v0_35.scheduler import DraftPaddingFix
 
     is_0_23 = compat.is_0_23()
     mixins = {
         TieredScheduler: has_tiers,
         RestoreFixes: has_tiers and is_0_23,
         LoRAKeysMixin: True,
+        EncoderKeysMixin: True,
         OldParkingMixin if is_0_23 else ParkingMixin: True,
-        SchedulerFixes: is_0_23,
+        SchedulerFixes if is_0_23 else DraftPaddingFix: True,
         BlockManagerMixin: True,
     }
     return tuple(mixin for mixin, applies in mixins.items() if applies)

@@ -20,6 +20,7 @@ from vllm_ascend_cache.adapters.connector.arguments import hiding_ours
 from vllm_ascend_cache.adapters.multimodal.encoder import EncodingRunner, Scheduled
 from vllm_ascend_cache.adapters.patches import overridden
 from vllm_ascend_cache.adapters.sampling import Sampling, core_for, seed_new_requests, seeds_for
+from vllm_ascend_cache.adapters.v0_23.lora import keep_base_model_tokens_apart
 from vllm_ascend_cache.adapters.v0_23.mtp import RunnerFixes
 from vllm_ascend_cache.adapters.v0_23.sampler import Sampler
 from vllm_ascend_cache.adapters.weights import WatchedRunner
@@ -41,6 +42,8 @@ class ModelRunner(EncodingRunner, WatchedRunner, RunnerFixes):
 
     @override
     def load_model(self, *args: Any, **kwargs: Any) -> None:
+        if self.lora_config:
+            keep_base_model_tokens_apart()
         super().load_model(*args, **kwargs)
         if self.ascend_config.enable_reduce_sample and not self.is_pooling_model:
             # Grammars, penalties and logprobs all index the whole vocabulary. The drafter keeps its shards.

@@ -9,7 +9,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.outputs import ModelRunnerOutput
-from vllm.v1.request import Request
+from vllm.v1.request import Request, StreamingUpdate
 
 from vllm_ascend_cache.adapters import patches
 from vllm_ascend_cache.adapters.patches import overridden
@@ -91,6 +91,12 @@ class SchedulerFixes(_Scheduler):
             for request in self._may_end_early:
                 stack.enter_context(overridden(request.sampling_params, "min_tokens", 0))
             return super().update_from_output(step, output)
+
+    @override
+    def _update_request_as_session(self, session: Request, update: StreamingUpdate) -> None:
+        """More input takes the place of the last sampled token, which may have been hashed already."""
+        del session.block_hashes[session.num_computed_tokens // self.kv_cache_manager.block_pool.hash_block_size :]
+        super()._update_request_as_session(session, update)
 
     @override
     def _mamba_block_aligned_split(self, request: Request, num_new_tokens: int, *num_hit_tokens: int) -> int:
