@@ -45,11 +45,8 @@ def main() -> None:
     runtime.stop()
 
     median, mean = statistics.median(waiting), statistics.mean(waiting)
-    print(
-        "| Line | Steps | Median, ms | Mean, ms | Longest, ms | Decoding, ms | Mean over decoding |\n"
-        + "|---" * 7
-        + "|"
-    )
+    print("| Line | Steps | Median, ms | Mean, ms | Longest, ms | Decoding, ms | Mean over decoding |")
+    print("|---" * 7 + "|")
     cells = (median, mean, max(waiting), decoding, mean / decoding)
     print(f"| {LINE} | {len(waiting)} | {' | '.join(f'{cell:.2f}' for cell in cells)} |")
 

@@ -99,6 +99,7 @@ class Rig:
         max_model_len: int = 1 << 18,
         options: dict[str, Any] | None = None,
         kv_transfer_config: Any = None,
+        lora_config: Any = None,
         **scheduler_options: Any,
     ) -> None:
         """`options` are our settings by field name, and `scheduler_options` are fields of `SchedulerConfig`."""
@@ -106,7 +107,7 @@ class Rig:
         for part in ("scheduler_config", "cache_config", "model_config"):
             setattr(config, part, copy.copy(getattr(config, part)))
         config.observability_config = type(config.observability_config)()
-        config.kv_transfer_config = kv_transfer_config
+        config.kv_transfer_config, config.lora_config = kv_transfer_config, lora_config
         config.model_config.max_model_len = max_model_len
         defaults = dict(async_scheduling=False, max_num_seqs=256, max_num_batched_tokens=2048)
         vars(config.scheduler_config).update(defaults | {"max_num_scheduled_tokens": None} | scheduler_options)

@@ -1,5 +1,6 @@
 """Engines with tiers, and answers that show any wrong byte of KV."""
 
+import gc
 import hashlib
 import itertools
 import math
@@ -196,15 +197,21 @@ class TierProbe(Probe):
         os.open = failing
 
     def tier_state(self):
-        """Requests, pinned slots and whether blocks are being written. Needs one rank."""
-        import gc
+        """Requests, pinned slots and whether blocks are being written."""
+        side = self._scheduler_side()
+        return len(side.requests), side.tiers.host.num_pinned_slots, side.tiers.is_writing
 
+    def empty_host(self):
+        self._scheduler_side().tiers.host.clear()
+
+    def _scheduler_side(self):
+        """With one rank, this thread is the scheduler's too."""
         from vllm_ascend_cache.adapters.connector.scheduler_side import SchedulerSide
 
         if not hasattr(self, "_side"):
             gc.unfreeze()
             (self._side,) = (one for one in gc.get_objects() if type(one) is SchedulerSide)
-        return len(self._side.requests), self._side.tiers.host.num_pinned_slots, self._side.tiers.is_writing
+        return self._side
 
     def reload(self, scale):
         """Through vLLM's own call, with the values of each layer scaled."""

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from glob import escape, glob
@@ -23,6 +24,7 @@ OTHER_FILES = ("*.py", "*processor_config.json", "*quant*.json", "adapter_config
 _LANDMARKS = ("config.json", "adapter_config.json", "model.safetensors", "model.safetensors.index.json")
 # With no --load-format, vLLM takes the first of these that matches anything.
 _USUAL_PATTERNS = ("consolidated*.safetensors", "*.safetensors", "*.bin", "*.pt")
+_SHARDS = "model-rank-{rank}-part-{part}.safetensors"
 
 
 def fingerprints() -> Fingerprints:
@@ -77,11 +79,9 @@ def usual_weights(path: Path) -> set[Path]:
 
 def weights_by_format(path: Path, config: "LoadConfig") -> set[Path] | None:
     """For loaders other than vLLM's default one. None where only the loader knows."""
-    from vllm.model_executor.model_loader import ShardedStateLoader
-
     if config.load_format in ("sharded_state", "runai_streamer_sharded"):
-        pattern = (config.model_loader_extra_config or {}).get("pattern", ShardedStateLoader.DEFAULT_PATTERN)
-        return set(map(Path, glob(os.path.join(escape(str(path)), pattern.format(rank="*", part="*")))))
+        pattern = (config.model_loader_extra_config or {}).get("pattern") or _SHARDS
+        return set(map(Path, glob(os.path.join(escape(str(path)), pattern.format_map(defaultdict(lambda: "*"))))))
     if config.load_format == "runai_streamer":
         return set(path.glob("*.safetensors"))
     return {path} if path.is_file() else None

@@ -252,8 +252,27 @@ def test_each_adapter_has_its_own_blocks_by_its_contents(first, tmp_path):
     assert with_adapter(1) == (new, 2 * BLOCK)
 
 
+def _beside_an_adapter(llm, tokens, path):
+    from vllm import SamplingParams
+    from vllm.lora.request import LoRARequest
+
+    prompts = [{"prompt_token_ids": ids} for ids in (prompt(9), tokens)]
+    options = [SamplingParams(**SEEDED | dict(max_tokens=60)), SamplingParams(**SEEDED)]
+    return answer_of(llm.generate(prompts, options, lora_request=[LoRARequest("tuned", 9, path), None])[1])
+
+
+def test_the_base_model_is_not_changed_by_an_adapter_in_its_batch(first, second, tmp_path):
+    tiny_models.adapter(tmp_path, seed=3)
+    tokens = prompt(2 * BLOCK + 9)
+    alone, _ = ask(first, {"prompt_token_ids": tokens, "cache_salt": "alone"})
+    assert first.run(_beside_an_adapter, tokens, str(tmp_path)) == alone
+    settle(first)
+    assert ask(second, tokens) == (alone, 2 * BLOCK)
+
+
 def test_an_external_reset_reaches_every_tier_and_every_engine(first, second, directory):
-    (tokens, answer, _), (other, other_answer, _) = stored(first, directory), stored(first, directory)
+    (tokens, answer, _), (other, other_answer, _) = stored(first, directory), stored(second, directory)
+    assert ask(second, other) == (other_answer, 3 * BLOCK)
     reset(first, external=True)
     assert ask(first, tokens) == (answer, 0) and ask(second, other) == (other_answer, 0)
     settle(first)

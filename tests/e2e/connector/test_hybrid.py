@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers as hf
 
-from rigs.tiers import answer_of, ask, count, disk, preempted_in_mid_answer, prompt, settle, start, wipe
+from rigs.tiers import SEEDED, answer_of, ask, count, disk, preempted_in_mid_answer, prompt, settle, start, wipe
 from rigs.tiny_models import HYBRID_OPTIONS
 from tests.e2e.test_speculation import mtp
 
@@ -42,6 +42,26 @@ def engine(request, hybrid_model, tmp_path_factory):
     env = disk(directory / "disk")
     with start(hybrid_model, directory, env, **ENGINES[request.param]) as running:
         yield running
+
+
+def _beside_a_decode(llm, tokens):
+    from vllm import SamplingParams
+
+    engine = llm.llm_engine
+    engine.add_request("decoding", {"prompt_token_ids": prompt(10)}, SamplingParams(max_tokens=400, ignore_eos=True))
+    while not engine.step():
+        pass
+    engine.add_request("new", {"prompt_token_ids": tokens}, SamplingParams(**SEEDED | GREEDY))
+    while not (done := [one for one in engine.step() if one.request_id.startswith("new") and one.finished]):
+        pass
+    engine.abort_request(["decoding"])
+    return answer_of(done[0])
+
+
+@pytest.mark.parametrize("length", [1, BLOCK + 1, 2 * BLOCK + 1])
+def test_a_prompt_with_one_token_left_to_compute_is_right_beside_a_decode(engine, judge, length):
+    ask(engine, tokens := prompt(length), **GREEDY)
+    judge(tokens, engine.run(_beside_a_decode, tokens))
 
 
 def test_attention_and_state_come_back_bit_for_bit(engine, judge):

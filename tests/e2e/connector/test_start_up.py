@@ -7,8 +7,6 @@ from vllm.config import KVTransferConfig
 
 from rigs.harness import LINE
 from rigs.tiny_models import HYBRID_OPTIONS
-from vllm_ascend_cache.adapters.connector import namespace
-from vllm_ascend_cache.storage.fingerprint import FileChanged
 
 
 @pytest.fixture
@@ -69,25 +67,3 @@ def test_the_guard_stays_for_other_connectors(configure):
             instance.initialize_kv_cache_tensors(None)
         else:
             runner._validate_config(config)
-
-
-def test_the_namespace_follows_what_decides_the_kv_and_nothing_else(configure, disk, lookup_model, tmp_path):
-    import shutil
-
-    def differences(model, tensors=(), ranks=1, **options):
-        config, _ = configure(disk, model, skip_tokenizer_init=True, **options)
-        parts = namespace.describe(config, list(tensors), ranks)
-        return [name for name in parts if parts[name] != first.setdefault(name, parts[name])]
-
-    first, copy = {}, shutil.copytree(lookup_model, tmp_path / "elsewhere")
-    assert differences(lookup_model) == differences(copy, max_num_seqs=3, max_model_len=512, seed=5) == []
-    assert differences(copy, hf_overrides={"rms_norm_eps": 1e-3}) == ["configuration"]
-    assert differences(copy, tensors=[["other"]], ranks=2) == ["ranks", "block layout"]
-
-    config, _ = configure(disk, copy, skip_tokenizer_init=True)
-    with (copy / "model.safetensors").open("r+b") as file:
-        file.seek(-1, 2)
-        file.write(b"\x01")
-    with pytest.raises(FileChanged, match="while it was loading"):
-        namespace.describe(config, [], 1)
-    assert differences(copy) == ["weights"]

@@ -18,7 +18,7 @@ def install() -> None:
 
 
 def _with_every_item(keys_of: patches.Function) -> patches.Function:
-    """0.23 skips all but the last item when it hashes on from mid-request. Every line skips one that lies in another."""
+    """0.23 sees only the last item when it hashes on from mid-request. Every line skips one that lies in another."""
 
     def keys_of_items(request: Request, start: int, end: int, first_item: int) -> tuple[list[object], int]:
         keys = []

@@ -1,0 +1,146 @@
+"""Seeded pairs of requests that differ in one input. The second answers as a cold engine does, and the first hits."""
+
+import itertools
+import random
+import shutil
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from rigs import media, servers, tiny_models
+from rigs.lookup import HIDDEN, VOCAB
+from rigs.tiers import BLOCK, EXACT, ask, count, disk, reset, settle, start
+
+LENGTH = 2 * BLOCK + 9
+OPTIONS = {
+    "dense": dict(skip_tokenizer_init=True, enable_lora=True, max_lora_rank=8, enable_prompt_embeds=True),
+    "vision": dict(limit_mm_per_prompt={"image": 2, "video": 1}, max_num_seqs=4, max_model_len=512),
+}
+_numbers = itertools.count(1)
+
+
+class Question(NamedTuple):
+    prompt: dict
+    adapter: dict | None = None
+    xargs: dict | None = None
+
+    def ask(self, engine, salt=None):
+        prompt = self.prompt | ({"cache_salt": salt} if salt else {})
+        return ask(engine, prompt, self.adapter, extra_args=self.xargs)
+
+    def cold(self, engine):
+        answer, num_cached = self.ask(engine, salt=f"cold {next(_numbers)}")
+        assert num_cached == 0
+        return answer
+
+
+def dense_pairs(rng, directory):
+    def tokens():
+        return {"prompt_token_ids": rng.choices(range(VOCAB), k=LENGTH)}
+
+    def adapter(name, seed):
+        (path := directory / f"adapter-{(number := next(_numbers))}").mkdir()
+        tiny_models.adapter(path, seed)
+        return dict(lora_name=name, lora_int_id=number, lora_path=str(path))
+
+    def embeddings():
+        return torch.randn(LENGTH, HIDDEN, generator=torch.Generator().manual_seed(rng.randrange(2**32))).half()
+
+    ids = tokens()["prompt_token_ids"]
+    yield "a token", Question({"prompt_token_ids": ids}), Question({"prompt_token_ids": [ids[0] ^ 1, *ids[1:]]})
+    yield "the salt", Question((same := tokens()) | {"cache_salt": "a"}), Question(same | {"cache_salt": "b"})
+    yield "an adapter", Question(same := tokens()), Question(same, adapter("tuned", 1))
+    yield "an adapter's weights", Question(same := tokens(), adapter("same", 1)), Question(same, adapter("same", 2))
+    yield "a salt for a name", Question(same := tokens(), adapter("x", 1)), Question(same | {"cache_salt": "x"})
+    values = embeddings()
+    yield "an embedding", Question({"prompt_embeds": values}), Question({"prompt_embeds": values.roll(1, 0)})
+    values = embeddings()
+    yield "their type", Question({"prompt_embeds": values}), Question({"prompt_embeds": values.view(torch.bfloat16)})
+
+
+def vision_pairs(rng, directory):
+    def text():
+        return " ".join(f"{rng.randrange(10)}" for _ in range(90))
+
+    def image():
+        return media.image(rng.randrange(2**32))
+
+    def question(words, *images, **fields):
+        """The images are in the first block."""
+        prompt = media.prompt("", *images, **fields)
+        return Question(prompt | {"prompt": prompt["prompt"] + words})
+
+    yield "an image", question(words := text(), image()), question(words, image())
+    yield "the first of two", question(words := text(), image(), last := image()), question(words, image(), last)
+    pair = image(), image()
+    yield "their order", question(words := text(), *pair), question(words, *pair[::-1])
+    plain, darker = question(words := text(), same := image()), {"image_mean": [0.9, 0.9, 0.9]}
+    yield "a processor option", plain, question(words, same, mm_processor_kwargs=darker)
+    shifted = {"kv_transfer_params": {"mrope_position_delta": -100}}
+    yield "positions", Question(same := {"prompt": text()}), Question(same, xargs=shifted)
+
+
+class Bench:
+    def __init__(self, name, model, directory, store):
+        self.name, self.directory, self.store = name, directory, store
+        self._model = model
+
+    @contextmanager
+    def engine(self):
+        env = EXACT | disk(self.directory / "disk") | {"VLLM_ASCEND_CACHE_STORE_URL": self.store.url}
+        with start(self._model, self.directory / "logs", env, kv_offloading_size=0.05, **OPTIONS[self.name]) as running:
+            yield running
+
+    def pairs(self, seed):
+        return list({"dense": dense_pairs, "vision": vision_pairs}[self.name](random.Random(seed), self.directory))
+
+
+@pytest.fixture(scope="module", params=["dense", pytest.param("vision", marks=pytest.mark.full)])
+def bench(request, tmp_path_factory):
+    directory = tmp_path_factory.mktemp(request.param)
+    with servers.Valkey(directory / "store") as store:
+        yield Bench(request.param, request.getfixturevalue(f"{request.param}_model"), directory, store)
+
+
+def store_firsts(engine, pairs):
+    answers = [first.ask(engine)[0] for _, first, _ in pairs]
+    settle(engine)
+    return answers
+
+
+def check(engine, pairs, answers, tier):
+    before = count(engine, tier, "hits") if tier else 0
+    total = 0
+    for (name, first, second), answer in zip(pairs, answers, strict=True):
+        other, num_cached = second.ask(engine)
+        assert (other, num_cached) == (second.cold(engine), 0), name
+        # Only 0.35 knows of these positions.
+        assert (other != answer) or name in ("the salt", "positions"), name
+        again, num_cached = first.ask(engine)
+        assert again == answer and num_cached >= BLOCK, name
+        total += num_cached
+    assert not tier or count(engine, tier, "hits") - before == total
+
+
+def test_from_the_device_and_each_tier(bench):
+    with bench.engine() as engine:
+        for seed, tier in enumerate([None, "host", "disk", "store"]):
+            answers = store_firsts(engine, pairs := bench.pairs(seed))
+            if tier:
+                reset(engine)
+            if tier in ("disk", "store"):
+                engine.probe("empty_host")
+            if tier == "store":
+                for blocks in bench.directory.glob("disk/*/blocks/*"):
+                    shutil.rmtree(blocks)
+            check(engine, pairs, answers, tier)
+
+
+@pytest.mark.full
+def test_after_a_restart(bench):
+    with bench.engine() as engine:
+        answers = store_firsts(engine, pairs := bench.pairs(seed=10))
+    with bench.engine() as engine:
+        check(engine, pairs, answers, "disk")
