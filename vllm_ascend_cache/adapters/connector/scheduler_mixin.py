@@ -56,12 +56,12 @@ class TieredScheduler(_Scheduler):
 
     @override
     def is_parked(self, request: Request) -> bool:
-        if super().is_parked(request):
-            return True
         if request.num_computed_tokens:
             return False
-        side, last = self.tier_side, self._last_rank_to_admit
-        return side.is_waiting(request) or (last is not None and side.rank_of(request) > last)
+        side, last = self.connector.scheduler_side, self._last_rank_to_admit
+        if side.is_waiting(request) or super().is_parked(request):
+            return True
+        return last is not None and side.rank_of(request) > last
 
     @override
     def bar_from_tiers(self, request: Request) -> None:

@@ -29,68 +29,70 @@ class PrefixPrefetch:
         self.hashes: Sequence[bytes] = ()
         # Pinned. Once the prefetch is no longer pending, they are ready to load.
         self.held: dict[Key, HostBlock] = {}
-        self.is_loading = False
+        self.is_pending = self.is_loading = False
         self._tiers = tiers
         self._use = use
         self._search = PrefixSearch(tiers.layout, tiers.host, tiers.secondary, tiers.timeout, tiers.runtime)
         self._steps: Generator[None, None, None] | None = None
         self._has_been_aimed = False
+        # A follower only waits for its leader to bring their common prefix to the device.
+        self._leader: PrefixPrefetch | None = None
+        self._followers: dict[PrefixPrefetch, None] = {}
         self._num_lookups = 0
         self._num_promised = 0
-
-    @property
-    def is_pending(self) -> bool:
-        return self._steps is not None
-
-    @property
-    def is_under_way(self) -> bool:
-        """It may yet bring blocks to the device."""
-        return self.is_pending or bool(self.held)
 
     def aim(self, hashes: Sequence[bytes], num_promised: int) -> None:
         """Start, or start again because the device's hit has changed.
 
         Another instance has promised to publish the first `num_promised` blocks, which are worth waiting for.
         """
-        self._stop()
+        self._halt()
+        self._let_go()
         self.hashes, leader = hashes, None
         if not self._has_been_aimed:
             self._has_been_aimed, self._num_promised = True, num_promised
             leader = self._tiers.leader_for(self)
-        self._start(self._follow(leader) if leader and leader.is_under_way else self._run())
-        self.advance()
+        if leader and (leader.is_pending or leader.held):
+            self.is_pending, self._leader, leader._followers[self] = True, leader, None
+        else:
+            self._start()
+            self.advance()
 
     def advance(self) -> None:
         if self._steps is not None and next(self._steps, True):
-            self._steps = None
-            del self._tiers.pending[self]
+            self._halt()
+            if not self.held:
+                self._dismiss_followers()
 
     def give_way(self) -> None:
         if not self.is_pending and not self.is_loading:
             self._let_go()
-            self._start(self._run())
+            self._start()
 
     def close(self) -> None:
         """Let go of everything. Reads that nobody else waits for are cancelled."""
-        self._stop()
+        self._halt()
+        self._let_go()
         self._tiers.forget_leader(self)
+        self._dismiss_followers()
 
-    def _start(self, steps: Generator[None, None, None]) -> None:
-        self._steps = steps
+    def _start(self) -> None:
+        self._steps, self.is_pending = self._run(), True
         self._tiers.pending[self] = None
 
-    def _stop(self) -> None:
+    def _halt(self) -> None:
         if self._steps is not None:
             self._steps.close()
-            self._steps = None
             del self._tiers.pending[self]
-        self._let_go()
+        if self._leader:
+            del self._leader._followers[self]
+        self._steps, self._leader, self.is_pending = None, None, False
 
-    def _follow(self, leader: "PrefixPrefetch") -> Generator[None, None, None]:
-        """Wait for a request with the same prefix to bring it to the device, and then be aimed again."""
-        while leader.is_under_way:
-            yield
-        self.hashes = ()
+    def _dismiss_followers(self) -> None:
+        """Each must be aimed again, since the device's hit has probably grown."""
+        for follower in self._followers:
+            follower.is_pending, follower.hashes, follower._leader = False, (), None
+        self._followers = {}
 
     def _run(self) -> Generator[None, None, None]:
         search, host = self._search, self._tiers.host
