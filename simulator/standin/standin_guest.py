@@ -39,16 +39,22 @@ def _move_runtime_config(module: ModuleType) -> None:
     _replace(module, "default_runtime_root", lambda: FILES / "runtime")
 
 
-def _enforce_eager(module: ModuleType) -> None:
-    """The stand-in can neither compile nor capture graphs."""
+def _default_to_eager(module: ModuleType) -> None:
+    """vLLM's default graph mode needs a compiled model, so an engine is eager unless it names a mode."""
     create = module.EngineArgs.create_model_config
 
     @functools.wraps(create)
     def create_eager(arguments: object) -> object:
-        _replace(arguments, "enforce_eager", True)
+        if arguments.compilation_config.cudagraph_mode is None:
+            _replace(arguments, "enforce_eager", True)
         return create(arguments)
 
     module.EngineArgs.create_model_config = create_eager
+
+
+def _never_compile(module: ModuleType) -> None:
+    """Graphs are captured from the model's own Python. `mode=0` would do that too, but on 0.23 it turns them off."""
+    _replace(module, "_should_ignore_torch_compile", lambda model_class: True)
 
 
 def _freeze_imports(module: ModuleType) -> None:
@@ -57,7 +63,8 @@ def _freeze_imports(module: ModuleType) -> None:
 
 
 _ADJUSTMENTS: dict[str, Callable[[ModuleType], None]] = {
-    "vllm.engine.arg_utils": _enforce_eager,
+    "vllm.compilation.decorators": _never_compile,
+    "vllm.engine.arg_utils": _default_to_eager,
     "vllm_ascend._310p.worker_310p": _freeze_imports,
     "vllm_ascend.cpu_binding": _never_bind_cpus,
     "vllm_ascend.logger": _log_to_files_only_on_request,

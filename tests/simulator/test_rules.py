@@ -23,6 +23,7 @@ DISTRUSTED: dict[str, Callable[[], object]] = {
     "uniform_": lambda: torch.rand(3, device="npu"),
     "normal_": lambda: torch.randn(3, device="npu"),
     "multinomial": lambda: floats().multinomial(1),
+    "searchsorted": lambda: torch.searchsorted(floats(), floats()),
     "topk": lambda: floats().topk(2),
     "argmax": lambda: indices(1, 2).argmax(),
     "cumsum": lambda: indices(1, 2).int().cumsum(0),
@@ -59,11 +60,6 @@ def test_a_bfloat16_checkpoint_loads_into_float16() -> None:
 
 def test_device_tensors_can_be_printed() -> None:
     assert repr(floats()) == "tensor([3., 1., 2.], device='npu:0')"
-
-
-def test_searchsorted_is_refused_to_everybody() -> None:
-    with pytest.raises(RuntimeError, match="searchsorted"):
-        torch.searchsorted(floats(), floats())
 
 
 @pytest.mark.parametrize("name", DISTRUSTED)

@@ -4,11 +4,17 @@ Where a card would corrupt memory or crash, because a range leaves its allocatio
 calls return ACL_ERROR_RT_PARAM_INVALID. The bounds of pageable host memory cannot be checked.
 """
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import torch
+from torch_npu._contexts import context
 
 _SUCCESS = 0
 _INVALID_PARAM = 100000  # ACL_ERROR_INVALID_PARAM
 _RT_PARAM_INVALID = 107000  # ACL_ERROR_RT_PARAM_INVALID
+_RT_CONTEXT_NULL = 107002  # ACL_ERROR_RT_CONTEXT_NULL
 _RT_FEATURE_NOT_SUPPORT = 207000  # ACL_ERROR_RT_FEATURE_NOT_SUPPORT
 
 # For each kind of copy, whether its destination and its source are on the device.
@@ -21,6 +27,12 @@ _host_buffers: dict[int, torch.Tensor] = {}
 _device_buffers: dict[int, torch.Tensor] = {}
 
 
+def _needs_context(call: Callable[..., Any]) -> Callable[..., Any]:
+    """The call fails in a thread that has not called `set_device`."""
+    failure = _RT_CONTEXT_NULL if call.__annotations__["return"] is int else (0, _RT_CONTEXT_NULL)
+    return functools.wraps(call)(lambda *args: call(*args) if context.is_set else failure)
+
+
 def _allocate(buffers: dict[int, torch.Tensor], size: int, **where: str | bool) -> tuple[int, int]:
     if size <= 0:
         return 0, _INVALID_PARAM
@@ -29,18 +41,22 @@ def _allocate(buffers: dict[int, torch.Tensor], size: int, **where: str | bool) 
     return buffer.data_ptr(), _SUCCESS
 
 
+@_needs_context
 def malloc_host(size: int, /) -> tuple[int, int]:
     return _allocate(_host_buffers, size, device="cpu", pin_memory=True)
 
 
+@_needs_context
 def free_host(host_ptr: int, /) -> int:
     return _RT_PARAM_INVALID if _host_buffers.pop(host_ptr, None) is None else _SUCCESS
 
 
+@_needs_context
 def malloc(size: int, policy: int, /) -> tuple[int, int]:
     return _allocate(_device_buffers, size, device="npu")
 
 
+@_needs_context
 def free(dev_ptr: int, /) -> int:
     return _RT_PARAM_INVALID if _device_buffers.pop(dev_ptr, None) is None else _SUCCESS
 
@@ -63,10 +79,12 @@ def _copy(dst: int, dest_max: int, src: int, count: int, kind: int, stream: int 
     return _SUCCESS
 
 
+@_needs_context
 def memcpy(dst: int, dest_max: int, src: int, count: int, kind: int, /) -> int:
     return _copy(dst, dest_max, src, count, kind, None)
 
 
+@_needs_context
 def memcpy_async(dst: int, dest_max: int, src: int, count: int, kind: int, stream: int, /) -> int:
     return _copy(dst, dest_max, src, count, kind, stream)
 
@@ -82,22 +100,27 @@ def _fill(address: int, max_count: int, value: int, count: int, stream: int | No
     return _SUCCESS
 
 
+@_needs_context
 def memset(dev_ptr: int, max_count: int, value: int, count: int, /) -> int:
     return _fill(dev_ptr, max_count, value, count, None)
 
 
+@_needs_context
 def memset_async(dev_ptr: int, max_count: int, value: int, count: int, stream: int, /) -> int:
     return _fill(dev_ptr, max_count, value, count, stream)
 
 
+@_needs_context
 def create_stream() -> tuple[int, int]:
     return torch.npu.Stream().stream_id, _SUCCESS
 
 
+@_needs_context
 def destroy_stream(stream: int, /) -> int:
     return synchronize_stream(stream)
 
 
+@_needs_context
 def synchronize_stream(stream: int, /) -> int:
     if not _device.is_stream(stream):
         return _RT_PARAM_INVALID
@@ -105,6 +128,7 @@ def synchronize_stream(stream: int, /) -> int:
     return _SUCCESS
 
 
+@_needs_context
 def synchronize_device() -> int:
     torch.npu.synchronize()
     return _SUCCESS
@@ -117,5 +141,6 @@ def set_device(device_id: int, /) -> int:
     return _SUCCESS
 
 
+@_needs_context
 def get_device() -> tuple[int, int]:
     return torch.npu.current_device(), _SUCCESS

@@ -22,6 +22,9 @@ def _attend(
     out: Tensor,
 ) -> None:
     """One sequence, tokens first. With `causal`, the queries are its last tokens."""
+    if len(query) == 0 or len(key) == 0:  # A row that only pads a graph's batch. NaN shows if it reaches a real one.
+        computed(out, out.new_full((), torch.nan))
+        return
     q = query.reshape(len(query), num_heads, -1).transpose(0, 1).to(wide_dtype())
     k, v = (x.reshape(len(x), num_kv_heads, -1).transpose(0, 1).to(wide_dtype()) for x in (key, value))
     visible = torch.ones(len(query), len(key), dtype=torch.bool).tril(len(key) - len(query)) if causal else None

@@ -28,7 +28,7 @@ def _unrounded(share: Tensor) -> Tensor:
     """A row-parallel layer sums its product straight away, though perhaps a copy of it."""
     if _last_product.numel() == share.numel():
         product = _last_product.reshape(share.shape)
-        if torch.equal(product.to(share.dtype), share):
+        if torch.allclose(product.to(share.dtype), share, rtol=0, atol=0, equal_nan=True):  # Padded rows hold NaN.
             return product.clone()
     return share.to(wide_dtype())
 

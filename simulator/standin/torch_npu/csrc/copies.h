@@ -22,7 +22,10 @@ void copy_across(const Tensor& to, const Tensor& from, bool non_blocking) {
     wait_for(streams.now(position.stream));
   } else {
     // torch_npu waits for a copy from or to pageable memory. That is a cost, but not a promise to rely on.
-    counters.synchronisations += !is_pinned(host.storage().data());
+    if (!is_pinned(host.storage().data())) {
+      check_not_capturing("copy from or to pageable memory");
+      ++counters.synchronisations;
+    }
     if (caller_is_held()) return streams.delay({target, is_upload ? source : source.clone(), is_upload, position});
   }
   target.copy_(source);
@@ -41,6 +44,7 @@ bool on_device(const Tensor& bytes) {
 
 // The raw call overtakes operators that may still be queued: it reads zeros, and what it writes gets overwritten.
 void raw_copy(const Tensor& to, Tensor from, std::optional<int64_t> stream) {
+  check_not_capturing("call acl.rt");
   c10::InferenceMode any_tensor_may_be_written;
   const bool reads_device = on_device(from), writes_device = on_device(to), held = caller_is_held();
   const Range source = range_of(from), target = range_of(to);

@@ -1,4 +1,4 @@
-// The card and its chips.
+// The chips.
 #pragma once
 
 #include <ATen/ATen.h>
@@ -14,7 +14,7 @@ using c10::Storage;
 using c10::Stream;
 
 constexpr auto kNPU = c10::DeviceType::PrivateUse1;
-constexpr DeviceIndex kChips = 2;  // an Atlas 300I Duo
+constexpr DeviceIndex kChips = 8;  // four Atlas 300I Duo cards
 
 thread_local DeviceIndex current_chip = 0;
 

@@ -55,8 +55,11 @@ struct Generator : c10::GeneratorImpl {
 };
 
 const at::Generator& default_generator(DeviceIndex chip) {
-  static auto* all = new std::array<at::Generator, kChips>{at::make_generator<Generator>(0),
-                                                           at::make_generator<Generator>(1)};
+  static auto* all = [] {
+    auto* made = new std::vector<at::Generator>;
+    for (DeviceIndex each = 0; each < kChips; ++each) made->push_back(at::make_generator<Generator>(each));
+    return made;
+  }();
   return all->at(resolve(chip).index());
 }
 

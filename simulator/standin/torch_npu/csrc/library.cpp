@@ -7,7 +7,7 @@
 
 #include <torch/library.h>
 
-#include "operators.h"
+#include "graphs.h"
 
 namespace standin {
 
@@ -58,6 +58,26 @@ TORCH_LIBRARY(npu_standin, m) {
   m.def("set_format", [](const Tensor& t, int64_t format) {
     if (auto allocation = allocation_of(t)) allocation->format = format;
   });
+
+  m.class_<Kernels>("Kernels").def("replay", &Kernels::replay);
+  m.def("as_captured", as_captured);
+  m.def("deliver", deliver);
+  m.def("back_up", [](const Tensor& t) { recorder.back_up(t); });
+  m.def("take_kernels", [] { return recorder.take(); });
+  m.def("begin_capture", [] {
+    check_not_capturing("begin a capture");
+    graph_mode = GraphMode::kCapturing;
+  });
+  m.def("end_capture", [] {
+    graph_mode = GraphMode::kNone;
+    recorder.undo_writes();
+  });
+  m.def("begin_replay", [] {
+    check_not_capturing("replay a graph");
+    launch("graph", {});
+    graph_mode = GraphMode::kReplaying;
+  });
+  m.def("end_replay", [] { graph_mode = GraphMode::kNone; });
 
   m.def("count_nz_conversion", [] { ++counters.nz_conversions; });
   m.def("totals", [] {

@@ -74,9 +74,22 @@ void release(void* address) {
   if (entry && entry.mapped()->on_device) memory.in_use -= entry.mapped()->range.end - entry.key();
 }
 
+// The size that NPU_STANDIN_MEMORY_MIB gives a chip. Without one, allocations never fail.
+std::optional<int64_t> memory_limit() {
+  const char* setting = std::getenv("NPU_STANDIN_MEMORY_MIB");
+  return setting ? std::optional<int64_t>(std::atoll(setting) << 20) : std::nullopt;
+}
+
+void check_room(int64_t size) {
+  const auto limit = memory_limit();
+  TORCH_CHECK_WITH(OutOfMemoryError, !limit || memory.in_use + size <= *limit, "NPU out of memory. Tried to allocate ",
+                   size, " bytes, with ", memory.in_use.load(), " of ", *limit, " in use.");
+}
+
 c10::DataPtr adopt(c10::DataPtr host, size_t size, Device device) {
   void* data = host.get();
   if (!data) return {nullptr, device};
+  if (!device.is_cpu()) check_room(size);
   auto begin = reinterpret_cast<uintptr_t>(data);
   auto allocation = std::make_shared<Allocation>(Allocation{std::move(host), {begin, begin + size}, !device.is_cpu()});
   std::lock_guard lock(memory.mutex);
@@ -114,8 +127,7 @@ struct Allocator : c10::DeviceAllocator {
     return stats;
   }
   std::pair<size_t, size_t> getMemoryInfo(DeviceIndex) override {
-    const char* setting = std::getenv("NPU_STANDIN_MEMORY_MIB");
-    int64_t total = (setting ? std::atoll(setting) : 2048) << 20;
+    int64_t total = memory_limit().value_or(int64_t{2048} << 20);
     return {std::max<int64_t>(total - memory.in_use, 0), total};
   }
 } allocator;

@@ -12,14 +12,16 @@ Position launch(const std::string& name, c10::ArrayRef<Tensor> operands) {
     check_dtype(t.scalar_type());
     ranges.push_back(range_of(t));
   }
-  counters.launch(name);
+  if (graph_mode != GraphMode::kReplaying) counters.launch(name);  // A whole replay counts as one.
   return streams.enqueue(number_of(current_stream(operands.empty() ? -1 : operands[0].get_device())), ranges);
 }
 
-bool is_view_or_allocation(const c10::FunctionSchema& schema, const std::string& name) {
+std::string short_name(const c10::FunctionSchema& schema) { return schema.name().substr(schema.name().find("::") + 2); }
+
+bool is_view_or_allocation(const c10::FunctionSchema& schema) {
   static Names names{"resize_", "set_", "is_set_to", "_efficientzerotensor"};
   const auto* alias = schema.returns().empty() ? nullptr : schema.returns()[0].alias_info();
-  return (alias && !alias->isWrite()) || names.contains(name);
+  return (alias && !alias->isWrite()) || names.contains(short_name(schema));
 }
 
 // Whether the host needs an answer from the device before the call can return.
@@ -98,11 +100,9 @@ void call_cpu_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     *result = map_tensors(*result, [&](const Tensor& t) { return aliases.to_device(t); });
 }
 
-void run_operator(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+void run_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const auto& schema = op.schema();
-  const std::string name = schema.name().substr(schema.name().find("::") + 2);
-  if (is_view_or_allocation(schema, name)) return call_cpu_kernel(op, stack);
-
+  const std::string name = short_name(schema);
   const auto arguments = torch::jit::last(*stack, schema.arguments().size());
   if (name == "copy_" && (arguments[0].toTensor().is_cpu() || arguments[1].toTensor().is_cpu())) {
     copy_across(arguments[0].toTensor(), arguments[1].toTensor(), arguments[2].toBool());

@@ -5,6 +5,7 @@
 
 #include <chrono>
 
+#include "capture.h"
 #include "counters.h"
 #include "generator.h"
 #include "streams.h"
@@ -12,6 +13,7 @@
 namespace standin {
 
 void wait_for(const Clock& moment) {
+  check_not_capturing("wait for the device");
   ++counters.synchronisations;
   streams.finish(moment);
 }
