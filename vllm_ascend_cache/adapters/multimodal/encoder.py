@@ -8,7 +8,7 @@ from typing_extensions import override
 from vllm.distributed import get_tp_group
 from vllm.multimodal.inputs import MultiModalFeatureSpec
 
-from vllm_ascend_cache.adapters.multimodal import metrics_for, plan_of
+from vllm_ascend_cache.adapters.multimodal import metrics_for, plan_of, prompt_embeds
 from vllm_ascend_cache.multimodal.in_memory import MemoryCache
 
 if TYPE_CHECKING:
@@ -83,6 +83,8 @@ class EncodingRunner(_Runner):
         super().load_model(*args, **kwargs)
         if (plan := plan_of(self.vllm_config)) and plan.encoder_bytes:
             self.host_encoder_cache = EncoderCache(self.vllm_config, plan.encoder_bytes, self.device)
+        if self.model_config.enable_prompt_embeds:
+            prompt_embeds.install(self)
 
     @override
     def reset_encoder_cache(self) -> None:

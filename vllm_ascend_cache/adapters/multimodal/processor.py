@@ -38,16 +38,16 @@ class ProcessorCache(BaseMultiModalProcessorCache):
 
     def __init__(self, config: "VllmConfig", plan: Plan) -> None:
         self._metrics = metrics_for(config, "processor")
-        self._shared = None
+        self.shared = None
         if plan.directory:
             if not settings.current().processor_dir:
                 with suppress(OSError):
                     scratch.use(Path(plan.directory))
             namespace = processor_namespace(config, codec.VERSION)
-            self._shared = SharedCache(Path(plan.directory), plan.processor_bytes, namespace, self._metrics)
+            self.shared = SharedCache(Path(plan.directory), plan.processor_bytes, namespace, self._metrics)
         # Beside a shared cache, it holds only what cannot be turned into bytes.
         self._own: MemoryCache[Output] = MemoryCache(
-            plan.processor_bytes, _size, None if self._shared else self._metrics
+            plan.processor_bytes, _size, None if self.shared else self._metrics
         )
         self._request = _Request()
         self._weight_versions = WeightVersions(plan.weight_versions)
@@ -75,8 +75,8 @@ class ProcessorCache(BaseMultiModalProcessorCache):
                 self._num_clears_to_skip, self._has_warmed_up = self._num_clears_to_skip + 1, True
             return [False] * len(mm_hashes)
         outputs.update(self._own.get_many(mm_hashes))
-        if self._shared:
-            for key, payload in self._shared.get_many(key for key in mm_hashes if key not in outputs).items():
+        if self.shared:
+            for key, payload in self.shared.get_many(key for key in mm_hashes if key not in outputs).items():
                 with self._forgiving():
                     outputs[key] = codec.decode(payload)
         found = [key in outputs for key in mm_hashes]
@@ -103,8 +103,8 @@ class ProcessorCache(BaseMultiModalProcessorCache):
         self._own.clear()
         if self._num_clears_to_skip:
             self._num_clears_to_skip -= 1
-        elif self._shared:
-            self._shared.clear()
+        elif self.shared:
+            self.shared.clear()
 
     def make_stats(self, *, delta: bool = False) -> CacheInfo:
         total = CacheInfo(hits=int(self._metrics.values["hits"]), total=int(self._metrics.values["queries"]))
@@ -114,9 +114,9 @@ class ProcessorCache(BaseMultiModalProcessorCache):
         return total - before
 
     def _keep(self, key: str, output: Output) -> None:
-        if self._shared:
+        if self.shared:
             with self._forgiving():
-                self._shared.put_later(key, codec.encode(output))
+                self.shared.put_later(key, codec.encode(output))
                 return
         self._own.put_many({key: _compact(output)})
 

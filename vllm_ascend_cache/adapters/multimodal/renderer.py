@@ -1,10 +1,9 @@
 """Patches to vLLM's renderer, which has no registry of caches. Each leaves alone a configuration that is not ours."""
 
-import json
 from contextlib import nullcontext
 from typing import Any
+from weakref import WeakKeyDictionary
 
-from blake3 import blake3
 from vllm.multimodal.cache import BaseMultiModalProcessorCache
 from vllm.multimodal.media import MediaWithBytes
 from vllm.multimodal.registry import MultiModalRegistry
@@ -12,11 +11,14 @@ from vllm.renderers import base
 from vllm.renderers.base import BaseRenderer
 
 from vllm_ascend_cache.adapters import compat, patches
-from vllm_ascend_cache.adapters.multimodal import plan_of
+from vllm_ascend_cache.adapters.multimodal import keys, plan_of, tower_lora
 from vllm_ascend_cache.adapters.multimodal.processor import ProcessorCache
 from vllm_ascend_cache.adapters.patches import Function
+from vllm_ascend_cache.adapters.requests import processing
+from vllm_ascend_cache.multimodal.digest import digest
+from vllm_ascend_cache.multimodal.ids import MediaIds
 
-Ids = str | list["Ids"] | None
+_ids: WeakKeyDictionary[BaseRenderer, MediaIds] = WeakKeyDictionary()
 
 
 def install() -> None:
@@ -24,6 +26,8 @@ def install() -> None:
     patches.wrap(BaseRenderer, "_process_multimodal", _as_one_request)
     patches.wrap(BaseRenderer, "_process_tokens", _with_exact_keys)
     patches.wrap(BaseRenderer, "_process_tokens_async", _with_exact_keys)
+    keys.install()
+    tower_lora.install()
 
 
 def _choosing_ours(factory: Function) -> Function:
@@ -37,8 +41,11 @@ def _choosing_ours(factory: Function) -> Function:
 
 def _as_one_request(process: Function) -> Function:
     def process_multimodal(renderer: BaseRenderer, *args: Any, **kwargs: Any) -> object:
-        cache = renderer.mm_processor_cache
-        with cache.serving() if isinstance(cache, ProcessorCache) else nullcontext():
+        if not plan_of(renderer.config):
+            return process(renderer, *args, **kwargs)
+        ours = cache if isinstance(cache := renderer.mm_processor_cache, ProcessorCache) else None
+        ids = _ids.setdefault(renderer, MediaIds(ours.shared if ours else None))
+        with keys.exact(renderer.config, ids), ours.serving() if ours else nullcontext():
             return process(renderer, *args, **kwargs)
 
     return process_multimodal
@@ -49,11 +56,12 @@ def _with_exact_keys(process: Function) -> Function:
 
     def process_tokens(renderer: BaseRenderer, prompt: dict[str, Any], **kwargs: Any) -> object:
         if plan_of(renderer.config) and (media := prompt.get("multi_modal_data")):
+            processing.check(prompt.get("mm_processor_kwargs"), renderer.model_config)
             prompt = dict(prompt)
             if ids := prompt.get("multi_modal_uuids"):
                 salt = prompt.get("cache_salt")
                 prompt["multi_modal_uuids"] = {kind: _scoped(salt, kind, ids[kind]) for kind in ids}
-            if compat.is_0_23() and isinstance(images := media.get("image"), list):
+            if not keys.stock().covers_decoding and isinstance(images := media.get("image"), list):
                 # This line hashes an image's file, although a request's `media_io_kwargs` decide how it is decoded.
                 decoded = [image.media if isinstance(image, MediaWithBytes) else image for image in images]
                 prompt["multi_modal_data"] = {**media, "image": decoded}
@@ -62,8 +70,8 @@ def _with_exact_keys(process: Function) -> Function:
     return process_tokens
 
 
-def _scoped(salt: str | None, modality: str, ids: Ids) -> Ids:
+def _scoped(salt: str | None, modality: str, ids: object) -> object:
     """vLLM would take a client's id as the key itself, which another tenant could send too, or a hash could equal."""
-    if isinstance(ids, str):
-        return f"id-{blake3(json.dumps([salt or None, modality, ids]).encode()).hexdigest()}"
-    return [_scoped(salt, modality, one) for one in ids] if isinstance(ids, list | tuple) else ids
+    if isinstance(ids, list | tuple):
+        return [_scoped(salt, modality, one) for one in ids]
+    return None if ids is None else keys.CLIENT_ID + digest(salt or None, modality, ids)

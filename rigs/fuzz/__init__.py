@@ -1,0 +1,1 @@
+"""Sends a server seeded requests that are built from its own OpenAPI schema, beside one whose answer is known."""

@@ -1,0 +1,102 @@
+"""Checks that a media item fits the model.
+
+One that does not can come from embeddings, from `mm_processor_kwargs`, or from the `features` of a token request.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from importlib import import_module
+from itertools import pairwise
+from typing import Any
+
+import torch
+from vllm.config import ModelConfig, VllmConfig
+from vllm.multimodal.inputs import PlaceholderRange
+from vllm.v1.engine import EngineCoreRequest
+
+from vllm_ascend_cache.adapters import compat, patches
+from vllm_ascend_cache.multimodal.digest import digest
+
+Prompt = Mapping[str, Any]
+Problems = Iterator[tuple[str, str]]
+
+# In a rendered prompt whose processed media, with their hashes and places, came from the client.
+_FROM_CLIENT = "ascend_cache_from_client"
+_HINT = ". Check any mm_processor_kwargs or features"
+_PIXELS = {"image": "pixel_values", "video": "pixel_values_videos"}
+_MODELS_WITH_GRIDS = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
+
+
+def install_in_server() -> None:
+    package = "serve.disagg" if compat.is_0_23() else "scale_out.token_in_token_out"
+    patches.wrap(import_module(f"vllm.entrypoints.{package}.serving"), "mm_input", _marking)
+
+
+def _marking(make: patches.Function) -> patches.Function:
+    return lambda *args, **kwargs: make(*args, **kwargs) | {_FROM_CLIENT: True}
+
+
+def problems(prompt: Prompt, config: VllmConfig) -> Problems:
+    """Each with its field. Only the first counts, and the later checks rely on the earlier ones."""
+    model = config.model_config
+    if is_from_client := _FROM_CLIENT in prompt:
+        yield from (("features", problem) for problem in _problems_of_features(prompt, model))
+    for modality, places in prompt["mm_placeholders"].items():
+        for place, item in zip(places, prompt["mm_kwargs"][modality], strict=True):
+            fields = {} if item is None else item.get_data()
+            name = "embedding" if modality == "prompt_embeds" else f"{modality}_embeds"
+            if isinstance(tensor := fields.get(name), torch.Tensor) and not tensor.to(model.dtype).isfinite().all():
+                yield name.replace("embedding", modality), f"must hold only numbers that are finite in {model.dtype}"
+            has_grid = model.hf_config.model_type in _MODELS_WITH_GRIDS and modality in _PIXELS
+            # With vLLM's shm cache, an item is only an address.
+            if has_grid and (is_from_client or f"{modality}_grid_thw" in fields) and not config.ec_transfer_config:
+                yield from _problems_of_grid(modality, fields, place, model)
+
+
+def key_by_contents(request: EngineCoreRequest, prompt: object, config: VllmConfig) -> None:
+    """A client's hash could be another tenant's key. An encoder on another instance knows no other, though."""
+    if isinstance(prompt, dict) and _FROM_CLIENT in prompt and config.ec_transfer_config is None:
+        for feature in request.mm_features:
+            contents = feature.data.get_data(), feature.mm_position.length, feature.mm_position.is_embed
+            feature.identifier = "features-" + digest(feature.identifier, feature.modality, contents)
+
+
+def _problems_of_features(prompt: Prompt, model: ModelConfig) -> Iterator[str]:
+    places, items = prompt["mm_placeholders"], prompt["mm_kwargs"]
+    for modality, ranges in places.items():
+        if ranges and not (compat.takes_media(model) and model.multimodal_config.get_limit_per_prompt(modality)):
+            yield f"holds {modality!r} items, which this server does not take"
+        if ranges and model.hf_config.model_type in _MODELS_WITH_GRIDS and modality not in _PIXELS:
+            yield f"holds {modality!r} items, which this model does not take"
+        if any(len(ranges) != len(prompt[part].get(modality, [None])) for part in ("mm_hashes", "mm_kwargs")):
+            yield f"must have one hash, one placeholder and one entry of kwargs_data for each {modality!r} item"
+        if any(item is None for item in items[modality]):
+            yield "must have kwargs_data for every item, since the engine keeps no copy of processed media"
+    spans = sorted((one.offset, one.offset + one.length) for ranges in places.values() for one in ranges)
+    edges = [0, *(edge for span in spans for edge in span), len(prompt["prompt_token_ids"])]
+    if any(left > right for left, right in pairwise(edges)) or any(start == end for start, end in spans):
+        yield "must have placeholders that lie within the prompt, are not empty and do not overlap"
+
+
+def _problems_of_grid(
+    modality: str, fields: Mapping[str, Any], place: PlaceholderRange, model: ModelConfig
+) -> Problems:
+    """For Qwen's models, whose items say how many patches they have."""
+    tower = model.hf_config.vision_config.to_dict()
+    merge, grid = tower["spatial_merge_size"], fields.get(grid_name := f"{modality}_grid_thw")
+    if not isinstance(grid, torch.Tensor) or grid.shape != (3,) or grid.dtype not in (torch.int32, torch.int64):
+        yield grid_name, "must be three integers for each item"
+        return
+    frames, height, width = sizes = grid.tolist()
+    if min(sizes) < 1 or height % merge or width % merge or (modality == "image" and frames != 1):
+        yield grid_name, f"must be positive, with sides that {merge} divides and one frame an image; got {sizes}{_HINT}"
+    num_tokens = math.prod(sizes) // merge**2
+    if (name := f"{modality}_embeds") in fields:
+        shape = num_tokens, (1 + len(tower.get("deepstack_visual_indexes") or ())) * model.get_hidden_size()
+    else:
+        name, shape = _PIXELS[modality], (math.prod(sizes), 3 * tower["temporal_patch_size"] * tower["patch_size"] ** 2)
+    if not isinstance(tensor := fields.get(name), torch.Tensor) or tensor.shape != shape:
+        yield name, f"must have the shape {shape} for the grid {sizes}{_HINT}"
+    is_pruned = modality == "video" and model.multimodal_config.is_multimodal_pruning_enabled()
+    if place.get_num_embeds() != num_tokens and not is_pruned:
+        yield modality, f"takes {num_tokens} tokens, but its placeholder has {place.get_num_embeds()}{_HINT}"

@@ -1,0 +1,92 @@
+"""Checks of a request's sampling options."""
+
+import logging
+from collections.abc import Iterator
+
+from vllm import PoolingParams, SamplingParams
+from vllm.config import VllmConfig
+from vllm.v1.engine import EngineCoreRequest
+
+from vllm_ascend_cache.adapters import compat, scheduler
+from vllm_ascend_cache.adapters.requests.refusal import Refusal
+from vllm_ascend_cache.eviction.request_priority import Misspellings
+
+logger = logging.getLogger("vllm.ascend_cache")
+
+# Comfortably within float32, which is what the device's buffers hold.
+_LARGEST = 1e30
+
+_misspellings = Misspellings()
+
+
+def check(params: SamplingParams | PoolingParams, config: VllmConfig, has_tokenizer: bool) -> None:
+    if isinstance(params, SamplingParams):
+        for message in _misspellings.to_report(params.extra_args):
+            logger.warning("%s", message)
+        for option, problem in _problems(params, config, has_tokenizer):
+            raise Refusal.of(option, problem)
+    try:
+        scheduler.check_request(params)
+    except ValueError as error:
+        raise Refusal(str(error), parameter="vllm_xargs") from None
+
+
+def finish(request: EngineCoreRequest, config: VllmConfig) -> None:
+    """Change the request's own copy of its options, in ways that change no answer."""
+    if (params := request.sampling_params) is None:
+        return
+    # The prompt and the output end at the model's length anyway, and a worker keeps their sum in 32 bits.
+    longest = config.model_config.max_model_len
+    params.max_tokens, params.min_tokens = min(params.max_tokens, longest), min(params.min_tokens, longest)
+    if unread := [name for name, _ in _transfer_params_that_are_no_objects(params, config)]:
+        # `check` has refused those that a connector would read. vLLM's front end still looks into the others.
+        params.extra_args = {name: value for name, value in params.extra_args.items() if name not in unread}
+
+
+def _transfer_params_that_are_no_objects(params: SamplingParams, config: VllmConfig) -> Iterator[tuple[str, bool]]:
+    """Each with whether a connector would read it. `vllm_xargs` can set them to anything."""
+    connectors = {"kv_transfer_params": config.kv_transfer_config, "ec_transfer_params": config.ec_transfer_config}
+    for name, connector in connectors.items():
+        if (value := (params.extra_args or {}).get(name)) and not isinstance(value, dict):
+            yield name, connector is not None
+
+
+def _problems(params: SamplingParams, config: VllmConfig, has_tokenizer: bool) -> Iterator[tuple[str, str]]:
+    if params.seed is not None:
+        # vLLM gives the n answers the seeds seed, seed + 1, ..., and takes -1 for no seed.
+        first, last = params.seed, params.seed + params.n - 1
+        if first < -(2**63) or last >= 2**64:
+            yield "seed", f"must fit in 64 bits, and so must seed + n - 1; got {first}"
+        if first < -1 <= last:
+            yield "seed", f"{first} with n={params.n} would give one answer the seed -1, which means no seed"
+
+    for option in ("temperature", "repetition_penalty"):
+        if not getattr(params, option) <= _LARGEST:
+            yield option, f"must be a number no larger than {_LARGEST:g}; got {getattr(params, option)}"
+    if not all(abs(bias) <= _LARGEST for bias in (params.logit_bias or {}).values()):
+        yield "logit_bias", f"must hold numbers between -{_LARGEST:g} and {_LARGEST:g}"
+
+    vocab = config.model_config.get_vocab_size()
+    for option in ("allowed_token_ids", "stop_token_ids") if params.min_tokens else ("allowed_token_ids",):
+        if outside := [token for token in getattr(params, option) or () if not 0 <= token < vocab]:
+            yield option, f"holds {outside[0]}, but the model's token ids run from 0 to {vocab - 1}"
+
+    if params.prompt_logprobs is not None and config.lora_config:
+        # vllm-ascend's LoRA layers know the adapter of the sampled rows only, and read out of bounds for the others.
+        yield "prompt_logprobs", "(or echo with logprobs) is not supported with --enable-lora on the Ascend 310P"
+    if params.bad_words and not has_tokenizer:
+        yield "bad_words", "needs a tokenizer, and the engine was started with --skip-tokenizer-init"
+    # vllm-ascend accepts these on the 310P, and then ignores them.
+    if params.thinking_token_budget is not None:
+        yield "thinking_token_budget", "is not supported on the Ascend 310P"
+    if compat.trace_decode_token_ids(params):
+        yield "trace_decode_token_ids", "is not supported on the Ascend 310P"
+
+    for name, is_read in _transfer_params_that_are_no_objects(params, config):
+        if is_read:
+            yield name, f"must be an object, not {type(params.extra_args[name]).__name__}"
+    transfer = (params.extra_args or {}).get("kv_transfer_params")
+    moves_positions = isinstance(transfer, dict) and transfer.get("mrope_position_delta") is not None
+    if moves_positions and config.kv_transfer_config and config.model_config.uses_mrope and not compat.is_0_23():
+        # It would change the output's KV and not its key. Our prefill instances never send it.
+        yield "kv_transfer_params", "must not hold mrope_position_delta; send the media to the decode instance too"

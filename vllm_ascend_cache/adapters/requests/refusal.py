@@ -1,0 +1,12 @@
+"""The error that refuses a request."""
+
+from vllm.exceptions import VLLMValidationError
+
+
+class Refusal(VLLMValidationError, ValueError):
+    """A 400 over HTTP, and a ValueError from `LLM`. On 0.35, vLLM's own class is not a ValueError."""
+
+    @classmethod
+    def of(cls, field: str, problem: str) -> "Refusal":
+        # The problem may quote a client's text, and a response cannot hold a lone surrogate.
+        return cls(f"{field} {problem}.".encode(errors="backslashreplace").decode(), parameter=field)
