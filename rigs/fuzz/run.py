@@ -48,7 +48,7 @@ def fuzz(server, seed, count, vocab, width, takes_media=False, adapter=None):
             names = [f"{one.route} stream={one.body['stream']!r:.9} {_brief.repr(one.changes)}" for one in wave]
             context = f"in wave {number} of seed {seed}:\n" + "\n".join(names)
             hung = [name for name, one in zip(names, sent, strict=True) if one.exception()]
-            assert witness.exception() is None, f"{witness.exception()!r} {context}\n{server.log()[-6000:]}"
+            assert witness.exception() is None, f"{witness.exception()!r} {context}\n{_engine_errors(server)}"
             assert not hung, f"no answer to {hung} {context}"
             tokens, logprobs = witness.result()
             assert tokens == expected[0], f"the witness changed {context}"
@@ -73,6 +73,10 @@ def send(server, route, body):
     for error in filter(None, (event.get("error") for event in events)):
         return Outcome(200, json.dumps(error), error.get("code", 500))
     return Outcome(200, None)
+
+
+def _engine_errors(server):
+    return "\n".join(line for line in server.log().splitlines() if "EngineCore" in line and "ERROR" in line)[-4000:]
 
 
 def _witness(server, model, takes_media, salt):

@@ -11,6 +11,7 @@ from rigs import media
 FLOATS = [0.0, -0.0, 1e-320, 1e-9, 0.5, 1.0, 2.0, -2.0, 1e29, 1e39, 1e308, -1e308, math.inf, -math.inf, math.nan]
 TEXTS = ["", " ", "a", "0", "-1", "\0", "\ud800", "é\U0001f600", "x" * 3000, "(", "[a-c]{2}", "{}", "{{ 1 }}", "\n"]
 TEXTS += ['{"type": "string"}', 'root ::= "a"', "root ::= root", "<|endoftext|>", "<|image_pad|>", media.IMAGE]
+TEXTS += ['{"type": "integer", "multipleOf": 7}', '{"$ref": "#/missing"}', '{"enum": []}', 'start: "a"', r"(a)\1"]
 
 # The schema has no names for what these objects hold. They are the ones that vLLM, a processor or the plugin reads.
 _TRANSFER = ["do_remote_decode", "do_remote_prefill", "max_offload_tokens", "kv_load_tiers", "ascend_cache"]

@@ -85,6 +85,19 @@ def test_structured_output(server):
     assert json.loads(response.json()["choices"][0]["message"]["content"])["colour"] in ("red", "teal")
 
 
+def test_grammars_that_need_different_backends_are_served_by_one_engine(server):
+    # xgrammar takes the first two. Only guidance knows `multipleOf`, or a grammar with Lark's `%ignore`.
+    cases = [
+        (dict(choice=["yes"]), "yes"),
+        (dict(regex="[1-3]0"), "[1-3]0"),
+        (dict(json=dict(type="integer", minimum=1, maximum=99, multipleOf=37)), "37|74"),
+        (dict(grammar='start: /[a-c]{2}/ "!"\n%ignore /_/'), "_*[a-c]{2}_*!_*"),
+    ]
+    for grammar, expected in cases:
+        answer = server.complete(prompt="A number: ", structured_outputs=grammar, temperature=0, max_tokens=8)
+        assert re.fullmatch(expected, answer["text"].strip())
+
+
 def test_a_grammar_that_can_only_end_outranks_min_tokens(server):
     answer = server.complete(prompt="Yes or no?", structured_outputs=dict(choice=["yes"]), min_tokens=8, max_tokens=9)
     assert (answer["text"], answer["finish_reason"]) == ("yes", "stop")
@@ -109,6 +122,7 @@ def test_bad_words_and_min_tokens(server):
         ("allowed_token_ids", dict(allowed_token_ids=[49152])),
         ("stop_token_ids", dict(stop_token_ids=[10**6], min_tokens=1)),
         ("repetition_penalty", dict(repetition_penalty=1e300)),
+        ("structured_outputs", dict(structured_outputs=dict(json_object=False))),
         ("seed", dict(seed=-2, n=2)),
         ("thinking_token_budget", dict(thinking_token_budget=5)),
     ],

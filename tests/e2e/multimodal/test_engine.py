@@ -121,6 +121,29 @@ def test_a_clients_own_id_holds_only_within_its_salt(engine):
         ask(engine, prompt("Mine", None, **named))
 
 
+@pytest.mark.parametrize("side", [64, 128])
+def test_an_id_that_comes_back_with_another_image_gets_that_images_answer(engine, side):
+    named = dict(multi_modal_uuids={"image": ["reused"]})
+    expected = uncached(engine, prompt("Again", image(31)))
+    ask(engine, prompt("Again", image(30, side, side, 3), **named))
+    flood(engine)
+    counts = Counts(engine)
+    assert ask(engine, prompt("Again", image(31), **named))[0] == expected
+    assert ask(engine, prompt("Again", None, **named))[0] == expected
+    assert counts.take() == (1, 1, 0)
+
+
+def test_dotted_options_do_not_pass_for_nested_ones(engine):
+    size = {"longest_edge": 4096, "shortest_edge": 1024}
+    dotted = prompt("Small", image(32), mm_processor_kwargs={f"size.{name}": size[name] for name in size})
+    nested = prompt("Small", image(32), mm_processor_kwargs={"size": size})
+    expected = uncached(engine, nested)
+    assert uncached(engine, dotted) != expected
+    counts = Counts(engine)
+    assert [ask(engine, nested)[0], ask(engine, nested)[0]] == [expected] * 2
+    assert counts.take() == (1, 1, 0)
+
+
 def test_an_image_in_a_rejected_request_is_served_the_next_time(engine):
     expected = uncached(engine, prompt("Short", image(9)))
     engine.run(_reset)

@@ -2,7 +2,7 @@ from math import inf, nan
 
 import pytest
 
-from vllm_ascend_cache.eviction.request_priority import parse
+from vllm_ascend_cache.eviction.request_priority import Misspellings, parse
 
 
 @pytest.mark.parametrize(
@@ -36,3 +36,29 @@ def test_a_priority_is_a_whole_number_up_to_100(value):
 def test_the_operators_limits_only_lower():
     assert parse({"cache_priority": 90}).limited_to(50, 60) == (50, 60)
     assert parse({"cache_priority": 10, "cache_ttl": 5}).limited_to(50, 60) == (10, 5)
+
+
+@pytest.mark.parametrize(
+    ("name", "meant"),
+    [
+        ("cache_priorty", "cache_priority"),
+        ("Cache-Priority", "cache_priority"),
+        ("cache_tll", "cache_ttl"),
+        ("cache_salt", "the request's own field cache_salt"),
+    ],
+)
+def test_a_misspelled_name_gets_a_suggestion(name, meant):
+    (message,) = Misspellings().to_report({name: 1, "cache_ttl": 1, "cache_priority": 1, "another_plugins_option": 1})
+    assert message.startswith(f"{name!r} in vllm_xargs")
+    assert f"Did you mean {meant}?" in message
+
+
+def test_warnings_are_brief_and_come_at_a_limited_rate():
+    now = 0
+    misspellings = Misspellings(lambda: now)
+    assert [len(misspellings.to_report({"cache_x": 1})) for _ in range(3)] == [1, 0, 0]
+    flood = misspellings.to_report({f"cache_{'x' * 10_000}\n{number}": 1 for number in range(100)})
+    assert len(flood) == 9
+    assert all(len(message) < 200 and "\n" not in message for message in flood)
+    now = 61
+    assert len(misspellings.to_report({"cache_x": 1})) == 1

@@ -15,13 +15,15 @@ def install() -> None:
     from vllm.v1.engine.async_llm import AsyncLLM
     from vllm.v1.engine.input_processor import InputProcessor
 
-    from vllm_ascend_cache.adapters.requests import streaming
+    from vllm_ascend_cache.adapters.requests import grammars, streaming
 
     patches.wrap(InputProcessor, "_validate_params", _checking_options)
     patches.wrap(InputProcessor, "_validate_model_input", _checking_prompt)
     patches.wrap(InputProcessor, "process_inputs", _checking_message)
     patches.wrap(AsyncLLM, "generate", streaming.checking_at_once)
     patches.wrap(AsyncLLM, "__init__", _patching_the_server)
+    # An engine that is forked inherits this. One that is spawned gets it from our scheduler.
+    grammars.install()
 
 
 def _patching_the_server(init: patches.Function) -> patches.Function:
@@ -38,6 +40,7 @@ def _patching_the_server(init: patches.Function) -> patches.Function:
 
 def _checking_options(validate: patches.Function) -> patches.Function:
     from vllm_ascend_cache.adapters.requests import options, transport
+    from vllm_ascend_cache.adapters.requests.refusal import as_refusals
 
     def validate_params(
         processor: "InputProcessor", params: "SamplingParams | PoolingParams", *args: Any, **kwargs: Any
@@ -45,7 +48,8 @@ def _checking_options(validate: patches.Function) -> patches.Function:
         # First, so that the other checks can rely on the types.
         transport.check_params(params)
         options.check(params, processor.vllm_config, processor.tokenizer is not None)
-        return validate(processor, params, *args, **kwargs)
+        with as_refusals():
+            return validate(processor, params, *args, **kwargs)
 
     return validate_params
 

@@ -41,6 +41,8 @@ def problems(prompt: Prompt, config: VllmConfig) -> Problems:
     model = config.model_config
     if is_from_client := _FROM_CLIENT in prompt:
         yield from (("features", problem) for problem in _problems_of_features(prompt, model))
+    if prompt["mm_placeholders"].get("prompt_embeds") and _num_levels(model) > 1:
+        yield "prompt_embeds", "cannot be mixed with media for a model whose encoder feeds several layers"
     for modality, places in prompt["mm_placeholders"].items():
         for place, item in zip(places, prompt["mm_kwargs"][modality], strict=True):
             fields = {} if item is None else item.get_data()
@@ -78,6 +80,12 @@ def _problems_of_features(prompt: Prompt, model: ModelConfig) -> Iterator[str]:
         yield "must have placeholders that lie within the prompt, are not empty and do not overlap"
 
 
+def _num_levels(model: ModelConfig) -> int:
+    """The layers that the encoder has an output for. Qwen3-VL's "deepstack" adds some."""
+    tower = model.hf_config.to_dict().get("vision_config") or {}
+    return 1 + len(tower.get("deepstack_visual_indexes") or ())
+
+
 def _problems_of_grid(
     modality: str, fields: Mapping[str, Any], place: PlaceholderRange, model: ModelConfig
 ) -> Problems:
@@ -92,7 +100,7 @@ def _problems_of_grid(
         yield grid_name, f"must be positive, with sides that {merge} divides and one frame an image; got {sizes}{_HINT}"
     num_tokens = math.prod(sizes) // merge**2
     if (name := f"{modality}_embeds") in fields:
-        shape = num_tokens, (1 + len(tower.get("deepstack_visual_indexes") or ())) * model.get_hidden_size()
+        shape = num_tokens, _num_levels(model) * model.get_hidden_size()
     else:
         name, shape = _PIXELS[modality], (math.prod(sizes), 3 * tower["temporal_patch_size"] * tower["patch_size"] ** 2)
     if not isinstance(tensor := fields.get(name), torch.Tensor) or tensor.shape != shape:

@@ -74,6 +74,8 @@ def _problems(params: SamplingParams, config: VllmConfig, has_tokenizer: bool) -
     if params.prompt_logprobs is not None and config.lora_config:
         # vllm-ascend's LoRA layers know the adapter of the sampled rows only, and read out of bounds for the others.
         yield "prompt_logprobs", "(or echo with logprobs) is not supported with --enable-lora on the Ascend 310P"
+    if (grammar := params.structured_outputs) and grammar.json_object is False:
+        yield "structured_outputs", "must hold a constraint, and json_object is false"
     if params.bad_words and not has_tokenizer:
         yield "bad_words", "needs a tokenizer, and the engine was started with --skip-tokenizer-init"
     # vllm-ascend accepts these on the 310P, and then ignores them.

@@ -1,5 +1,8 @@
 """The error that refuses a request."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from vllm.exceptions import VLLMValidationError
 
 
@@ -10,3 +13,14 @@ class Refusal(VLLMValidationError, ValueError):
     def of(cls, field: str, problem: str) -> "Refusal":
         # The problem may quote a client's text, and a response cannot hold a lone surrogate.
         return cls(f"{field} {problem}.".encode(errors="backslashreplace").decode(), parameter=field)
+
+
+@contextmanager
+def as_refusals() -> Iterator[None]:
+    """Some of vLLM's checks raise a plain ValueError, which 0.35 answers with a 500 and no message."""
+    try:
+        yield
+    except ValueError as error:
+        if type(error) is not ValueError:
+            raise
+        raise Refusal(str(error)) from None

@@ -1,0 +1,117 @@
+"""No HTTP request ends the engine, hangs, or changes another's answer, and each refusal is a 400."""
+
+import json
+import re
+
+import pytest
+
+from rigs import harness, media
+from rigs.fuzz import servers
+from rigs.fuzz.requests import PICTURE, TEXT, chat
+from rigs.fuzz.run import send
+
+
+@pytest.fixture(scope="class")
+def vision(tmp_path_factory):
+    with servers.server("vision", tmp_path_factory.mktemp("fuzzed")) as running:
+        yield running
+
+
+def check(server, report):
+    total = report.statuses.total()
+    assert report.statuses[200] > total / 5
+    assert report.statuses[400] > total / 5
+    assert [(name, one) for name, one in report.failures if one.late_status and one.late_status < 500] == []
+    assert re.search(r'^vllm:kv_tier_hits_total\{.*tier="host".*\} [1-9]', server.metrics(), re.MULTILINE)
+    # vLLM answers some malformed requests with a 500 before they reach the engine. Our code must never be the cause.
+    assert [(file, error) for file, error in raised_in(server.log()) if "vllm_ascend_cache/" in file] == []
+
+
+def raised_in(log):
+    """The innermost file and the error of each traceback, refusals aside."""
+    file = None
+    for line in log.splitlines():
+        if frame := re.search(r'File "(.*)", line \d+, in ', line):
+            file = frame[1]
+        elif file and (error := re.search(r"(?<!  ) ([\w.]+(Error|Exception|Refusal)(: .*)?)$", line)):
+            if error[2] != "Refusal":
+                yield file, error[1]
+            file = None
+
+
+class TestAVisionServer:
+    @pytest.fixture
+    def server(self, vision):
+        return vision[0]
+
+    @pytest.mark.parametrize("stream", [False, True])
+    @pytest.mark.parametrize(
+        ("route", "body"),
+        [
+            ("/v1/completions", dict(prompt=["One", "Two"])),
+            ("/v1/chat/completions", dict(messages=chat(False))),
+            ("/v1/responses", dict(input="One")),
+        ],
+    )
+    @pytest.mark.parametrize(
+        ("field", "options"),
+        [
+            ("cache_priority", dict(vllm_xargs={"cache_priority": "high"})),
+            ("kv_transfer_params", dict(vllm_xargs={"kv_transfer_params": "text"})),
+            ("priority", dict(priority=2**64)),
+        ],
+    )
+    def test_a_refusal_is_a_400_that_names_the_field(self, server, route, body, stream, field, options):
+        outcome = send(server, route, dict(model=server.model, stream=stream, **body, **options))
+        assert outcome.status == 400
+        assert field in outcome.message
+
+    @pytest.mark.parametrize("stream", [False, True])
+    def test_the_first_token_id_beyond_the_vocabulary_is_refused(self, server, stream):
+        with open(f"{server.model}/config.json") as file:
+            vocab = json.load(file)["text_config"]["vocab_size"]
+        response = server.post("/v1/completions", prompt=[1, vocab], stream=stream)
+        assert response.status_code == 400
+        assert f"id {vocab}" in response.text
+        assert server.complete(prompt=[1, vocab - 5], max_tokens=1)["finish_reason"] == "length"
+
+    def test_a_misspelled_cache_option_is_served_and_logged_once(self, server):
+        for _ in range(3):
+            server.complete(prompt="One", max_tokens=1, vllm_xargs={"cache_prority": 5})
+        assert len(re.findall(r"'cache_prority' .* Did you mean cache_priority\?", server.log())) == 1
+
+    def test_an_image_that_is_cut_into_the_wrong_patches_is_refused(self, server):
+        response = server.post("/v1/chat/completions", messages=chat(True), mm_processor_kwargs={"patch_size": 8})
+        assert response.status_code == 400
+        assert "mm_processor_kwargs" in response.text
+
+    def test_processed_media_from_a_client_are_keyed_by_their_contents(self, server):
+        def rendered(url):
+            return server.post("/v1/chat/completions/render", messages=media.chat(TEXT, url)).json()
+
+        def generate(request, **features):
+            options = dict(sampling_params=dict(temperature=0, max_tokens=2, logprobs=0))
+            body = dict(token_ids=request["token_ids"], features=request["features"] | features, **options)
+            return server.post("/inference/v1/generate", **body)
+
+        def answer(*args, **features):
+            return generate(*args, **features).raise_for_status().json()["choices"][0]["logprobs"]
+
+        mine, theirs = rendered(PICTURE), rendered(media.as_url(media.image(9, 64, 64, 3)))
+        borrowed = answer(mine, mm_hashes=theirs["features"]["mm_hashes"])
+        assert answer(mine) == borrowed != answer(theirs)
+        for wrong in dict(kwargs_data=None), dict(mm_placeholders={"image": [dict(offset=1, length=3)]}):
+            assert generate(mine, **wrong).status_code in (400, 422)
+
+    def test_a_few_hundred_requests(self, vision):
+        server, fuzz = vision
+        check(server, fuzz(seed=9, count=240))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("seed", "kind"), list(enumerate(servers.KINDS)))
+def test_5000_requests_over_four_kinds_of_server(seed, kind, tmp_path):
+    with servers.server(kind, tmp_path) as (server, fuzz):
+        report = fuzz(seed, count=1250)
+        print(harness.LINE, kind, dict(report.statuses), *report.failures, sep="\n")
+        check(server, report)

@@ -1,0 +1,84 @@
+"""On 0.23, a grammar that the engine cannot compile ends the engine. Here it ends only its request.
+
+The front end tries each grammar first, but may choose another backend for it than the engine's first request had.
+"""
+
+import copy
+import logging
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from typing_extensions import override
+from vllm.v1.request import Request
+from vllm.v1.structured_output import StructuredOutputManager
+from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
+
+from vllm_ascend_cache.adapters import compat, patches
+
+logger = logging.getLogger("vllm.ascend_cache")
+
+# For each manager, a copy of it for each backend.
+_copies: WeakKeyDictionary[StructuredOutputManager, dict[str, StructuredOutputManager]] = WeakKeyDictionary()
+
+
+def install() -> None:
+    """In the engine's process."""
+    if compat.is_0_23():
+        patches.wrap(StructuredOutputManager, "grammar_init", _with_its_own_backend)
+        patches.wrap(StructuredOutputManager, "_create_grammar", _failing_alone)
+
+
+def _with_its_own_backend(init: patches.Function) -> patches.Function:
+    def grammar_init(manager: StructuredOutputManager, request: Request) -> None:
+        if request.structured_output_request is None:
+            return
+        copies, name = _copies.setdefault(manager, {}), request.sampling_params.structured_outputs._backend
+        if name not in copies:
+            copies[name] = copy.copy(manager)
+            copies[name].backend = None
+        init(copies[name], request)
+        # The manager's own only allocates the bitmask, which has one format in all backends.
+        manager.backend = manager.backend or copies[name].backend
+
+    return grammar_init
+
+
+def _failing_alone(create: patches.Function) -> patches.Function:
+    def create_grammar(manager: StructuredOutputManager, request: Request) -> Any:
+        try:
+            return create(manager, request)
+        except Exception as error:
+            logger.warning("Request %r fails, since its grammar does not compile: %.300r", request.request_id, error)
+            return _RejectingGrammar()
+
+    return create_grammar
+
+
+@patches.checked
+class _RejectingGrammar(StructuredOutputGrammar):
+    """The scheduler ends a request with an error when its grammar rejects a token."""
+
+    @override
+    def accept_tokens(self, request_id: str, tokens: list[int]) -> bool:
+        return False
+
+    @override
+    def validate_tokens(self, tokens: list[int]) -> list[int]:
+        return []
+
+    @override
+    def is_terminated(self) -> bool:
+        return True
+
+    @override
+    def fill_bitmask(self, bitmask: torch.Tensor, batch_index: int) -> None:
+        bitmask[batch_index].fill_(-1)
+
+    @override
+    def rollback(self, num_tokens: int) -> None:
+        """It has accepted none."""
+
+    @override
+    def reset(self) -> None:
+        """It has no state."""
