@@ -9,7 +9,7 @@ from typing import NamedTuple
 from rigs import media
 from rigs.fuzz.values import Values
 
-# Longer than a block in every tokenizer here, so that requests share cached blocks with the witness.
+# 140 tokens in every tokenizer here.
 TEXT = "1 2 3 4 5 6 7 8 9 0 " * 7
 PICTURE = media.as_url(media.image(0, 64, 64, 3))
 # Fields that reach the engine as the client wrote them get more turns.
@@ -23,22 +23,35 @@ class Request(NamedTuple):
     changes: dict
 
 
-def chat(takes_media):
-    return media.chat(TEXT, PICTURE) if takes_media else [{"role": "user", "content": TEXT}]
+class Target(NamedTuple):
+    # The base model's name, then any adapter's.
+    models: list[str]
+    vocab: int
+    width: int
+    # Longer than a block, so that requests share cached blocks with the witness.
+    text: str
+    # None for a model of text alone.
+    picture: str | None
+
+
+def chat(text, picture=None):
+    return media.chat(text, picture) if picture else [{"role": "user", "content": text}]
 
 
 class Requests:
-    def __init__(self, seed, openapi, models, vocab, width, takes_media):
-        self._random, self._models, self._takes_media = random.Random(seed), models, takes_media
-        self._values = Values(self._random, openapi["components"]["schemas"], vocab, width)
-        messages = chat(takes_media)
+    def __init__(self, seed, openapi, target):
+        self._random, self._target, text = random.Random(seed), target, target.text
+        self._values = Values(self._random, openapi["components"]["schemas"], target.vocab, target.width)
+        messages = chat(text, target.picture)
         bodies = {
-            "/v1/completions": dict(prompt=TEXT, max_tokens=3),
+            "/v1/completions": dict(prompt=text, max_tokens=3),
             "/v1/chat/completions": dict(messages=messages, max_tokens=3),
             "/v1/chat/completions/batch": dict(messages=[messages], max_tokens=3),
-            "/v1/responses": dict(input=TEXT, max_output_tokens=3),
-            "/v1/messages": dict(messages=chat(False), max_tokens=3),
-            "/inference/v1/generate": dict(token_ids=list(range(20, 160)), sampling_params=dict(max_tokens=3)),
+            "/v1/responses": dict(input=text, max_output_tokens=3),
+            "/v1/messages": dict(messages=chat(text), max_tokens=3),
+            "/inference/v1/generate": dict(
+                token_ids=[20 + index % 200 for index in range(len(text))], sampling_params=dict(max_tokens=3)
+            ),
         }
         self._bodies = {route: body for route, body in bodies.items() if route in openapi["paths"]}
         self.fields = {route: self._fields_of(openapi["paths"][route]["post"]) for route in self._bodies}
@@ -68,7 +81,7 @@ class Requests:
     def _request(self, route, path):
         fields, body = self.fields[route], copy.deepcopy(self._bodies[route])
         body |= dict(
-            model=self._random.choice(self._models), stream=self._random.random() < 0.3 and "batch" not in route
+            model=self._random.choice(self._target.models), stream=self._random.random() < 0.3 and "batch" not in route
         )
         if self._random.random() < 0.3:
             # So that it is computed, stored, and pushes other blocks off the device.
@@ -92,8 +105,8 @@ class Requests:
         named = {"uuid": choose(["photo", "other", ""])} if self._random.random() < 0.6 else {}
         embeddings = {"image_embeds": choose(values.tensors), "image_grid_thw": choose(values.grids)}
         parts = [{"type": "text", "text": TEXT}, {"type": "prompt_embeds", "data": choose(values.tensors)}]
-        if self._takes_media:
-            parts += [{"type": "image_url", "image_url": {"url": choose(values.urls[:8])}, **named}] * 4
+        if self._target.picture:
+            parts += [{"type": "image_url", "image_url": {"url": choose(values.urls[:7])}, **named}] * 4
             parts += [{"type": "image_url", "image_url": None, **named}]
             parts += [{"type": "video_url", "video_url": {"url": choose(values.urls[-3:])}, **named}]
             parts += [{"type": "image_embeds", "image_embeds": embeddings, **named}]

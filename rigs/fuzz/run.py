@@ -32,19 +32,18 @@ class Report(NamedTuple):
     failures: list[tuple[str, Outcome]]
 
 
-def fuzz(server, seed, count, vocab, width, takes_media=False, adapter=None):
+def fuzz(server, target, seed, count):
     """Raises AssertionError if the engine dies, a request hangs or the witness's answer changes."""
-    models = [server.model, *filter(None, [adapter])]
-    requests = Requests(seed, server.client.get("/openapi.json").json(), models, vocab, width, takes_media)
+    requests = Requests(seed, server.client.get("/openapi.json").json(), target)
     pending, report = itertools.islice(requests, count), Report(Counter(), [])
-    expected = _witness(server, models[-1], takes_media, None)
+    expected = _witness(server, target, None)
     with ThreadPoolExecutor(WAVE + 1) as pool:
         for number in itertools.count():
             if not (wave := list(itertools.islice(pending, WAVE))):
                 return report
             sent = [pool.submit(send, server, request.route, request.body) for request in wave]
             # In turn, it reads the blocks that the others share, and computes its own beside them.
-            witness = pool.submit(_witness, server, models[-1], takes_media, f"{seed}-{number}" if number % 2 else None)
+            witness = pool.submit(_witness, server, target, f"{seed}-{number}" if number % 2 else None)
             names = [f"{one.route} stream={one.body['stream']!r:.9} {_brief.repr(one.changes)}" for one in wave]
             context = f"in wave {number} of seed {seed}:\n" + "\n".join(names)
             hung = [name for name, one in zip(names, sent, strict=True) if one.exception()]
@@ -79,9 +78,9 @@ def _engine_errors(server):
     return "\n".join(line for line in server.log().splitlines() if "EngineCore" in line and "ERROR" in line)[-4000:]
 
 
-def _witness(server, model, takes_media, salt):
+def _witness(server, target, salt):
     options = dict(seed=7, temperature=0.9, max_tokens=6, ignore_eos=True, logprobs=True, return_token_ids=True)
-    body = dict(model=model, messages=chat(takes_media), cache_salt=salt, **options)
+    body = dict(model=target.models[-1], messages=chat(target.text, target.picture), cache_salt=salt, **options)
     response = server.client.post(
         "/v1/chat/completions", json=body, headers={"Connection": "close"}, timeout=SECONDS_UNTIL_HUNG
     )

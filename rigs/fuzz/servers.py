@@ -9,6 +9,7 @@ import transformers as hf
 from tokenizers.pre_tokenizers import ByteLevel
 
 from rigs import harness, media, tiny_models
+from rigs.fuzz.requests import PICTURE, TEXT, Target
 from rigs.fuzz.run import fuzz
 from rigs.lookup import HIDDEN
 from rigs.tiers import EXACT, disk
@@ -35,6 +36,8 @@ def server(kind, directory):
     if kind == "hybrid":
         tiny_models.hybrid(model)
         options |= tiny_models.HYBRID_OPTIONS | dict(num_gpu_blocks_override=48)
+        # Its blocks hold 256 tokens.
+        options |= dict(max_model_len=320, max_num_batched_tokens=320)
     elif kind == "vision":
         tiny_models.vision(model)
         options |= dict(enable_mm_embeds=True, limit_mm_per_prompt={"image": 3, "video": 1})
@@ -51,9 +54,15 @@ def server(kind, directory):
     options["enable_prompt_embeds"] = kind != "lora"
 
     config = json.loads((model / "config.json").read_text())
-    about = dict(vocab=config.get("text_config", config)["vocab_size"], width=HIDDEN, takes_media=kind == "vision")
+    target = Target(
+        models=[str(model), "adapter"] if kind == "lora" else [str(model)],
+        vocab=config.get("text_config", config)["vocab_size"],
+        width=HIDDEN,
+        text=2 * TEXT if kind == "hybrid" else TEXT,
+        picture=PICTURE if kind == "vision" else None,
+    )
     with harness.server(model, directory, harness.FORK | EXACT | disk(directory / "disk"), **options) as running:
         # A request that asks for too much memory must fail its test, and not the machine.
         front_end = psutil.Process(running.pid)
         front_end.rlimit(psutil.RLIMIT_AS, (front_end.memory_info().vms + (6 << 30),) * 2)
-        yield running, functools.partial(fuzz, running, adapter="adapter" if kind == "lora" else None, **about)
+        yield running, functools.partial(fuzz, running, target)

@@ -49,7 +49,7 @@ class TestAVisionServer:
         ("route", "body"),
         [
             ("/v1/completions", dict(prompt=["One", "Two"])),
-            ("/v1/chat/completions", dict(messages=chat(False))),
+            ("/v1/chat/completions", dict(messages=chat(TEXT))),
             ("/v1/responses", dict(input="One")),
         ],
     )
@@ -67,6 +67,12 @@ class TestAVisionServer:
         assert field in outcome.message
 
     @pytest.mark.parametrize("stream", [False, True])
+    def test_anthropics_route_refuses_with_a_400_too(self, server, stream):
+        response = server.post("/v1/messages", messages=chat(TEXT), max_tokens=1, temperature=1e39, stream=stream)
+        assert response.status_code == 400
+        assert "temperature" in response.text
+
+    @pytest.mark.parametrize("stream", [False, True])
     def test_the_first_token_id_beyond_the_vocabulary_is_refused(self, server, stream):
         with open(f"{server.model}/config.json") as file:
             vocab = json.load(file)["text_config"]["vocab_size"]
@@ -81,7 +87,9 @@ class TestAVisionServer:
         assert len(re.findall(r"'cache_prority' .* Did you mean cache_priority\?", server.log())) == 1
 
     def test_an_image_that_is_cut_into_the_wrong_patches_is_refused(self, server):
-        response = server.post("/v1/chat/completions", messages=chat(True), mm_processor_kwargs={"patch_size": 8})
+        response = server.post(
+            "/v1/chat/completions", messages=chat(TEXT, PICTURE), mm_processor_kwargs={"patch_size": 8}
+        )
         assert response.status_code == 400
         assert "mm_processor_kwargs" in response.text
 

@@ -71,6 +71,19 @@ def test_the_same_bytes_in_another_dtype_are_another_prompt(engine, table):
     assert [ask(engine, other)[1], ask(engine, other)[1]] == [0, 128]
 
 
+def test_numpy_integers_are_token_ids_too(engine):
+    assert ask(engine, list(np.array(WITNESS))) == ask(engine, WITNESS)
+
+
+def test_prompt_logprobs_are_whole_even_if_the_request_asks_to_read_the_cache(engine):
+    def scores(**options):
+        (output,) = engine.generate([WITNESS], [dict(max_tokens=1, prompt_logprobs=0, detokenize=False, **options)])
+        return [row[token].logprob for token, row in zip(WITNESS[1:], output.prompt_logprobs[1:], strict=True)]
+
+    assert ask(engine, WITNESS)[1] == 128
+    assert scores(skip_reading_prefix_cache=False) == pytest.approx(scores(), abs=0.02)
+
+
 ROWS = torch.ones(3, HIDDEN)
 DEEP = {}
 for _ in range(100):

@@ -15,12 +15,12 @@ def install() -> None:
     from vllm.v1.engine.async_llm import AsyncLLM
     from vllm.v1.engine.input_processor import InputProcessor
 
-    from vllm_ascend_cache.adapters.requests import grammars, streaming
+    from vllm_ascend_cache.adapters.requests import grammars, statuses
 
     patches.wrap(InputProcessor, "_validate_params", _checking_options)
     patches.wrap(InputProcessor, "_validate_model_input", _checking_prompt)
     patches.wrap(InputProcessor, "process_inputs", _checking_message)
-    patches.wrap(AsyncLLM, "generate", streaming.checking_at_once)
+    patches.wrap(AsyncLLM, "generate", statuses.checking_at_once)
     patches.wrap(AsyncLLM, "__init__", _patching_the_server)
     # An engine that is forked inherits this. One that is spawned gets it from our scheduler.
     grammars.install()
@@ -28,11 +28,11 @@ def install() -> None:
 
 def _patching_the_server(init: patches.Function) -> patches.Function:
     """Not earlier, because `LLM` has no need to import the HTTP server."""
-    from vllm_ascend_cache.adapters.requests import media, streaming
+    from vllm_ascend_cache.adapters.requests import media, statuses
 
     def patching_init(*args: Any, **kwargs: Any) -> None:
         media.install_in_server()
-        streaming.install_in_server()
+        statuses.install_in_server()
         init(*args, **kwargs)
 
     return patching_init

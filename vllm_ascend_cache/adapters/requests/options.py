@@ -38,6 +38,12 @@ def finish(request: EngineCoreRequest, config: VllmConfig) -> None:
     # The prompt and the output end at the model's length anyway, and a worker keeps their sum in 32 bits.
     longest = config.model_config.max_model_len
     params.max_tokens, params.min_tokens = min(params.max_tokens, longest), min(params.min_tokens, longest)
+    if params.prompt_logprobs is not None and compat.is_0_23():
+        # Cached tokens would get unwritten memory for logprobs, and the API server dies of decoding that.
+        params.skip_reading_prefix_cache = True
+    if words := params.bad_words_token_ids:
+        # A tokenizer can have tokens that the model lacks. It never writes such a word.
+        words[:] = [word for word in words if word and word[-1] < config.model_config.get_vocab_size()]
     if unread := [name for name, _ in _transfer_params_that_are_no_objects(params, config)]:
         # `check` has refused those that a connector would read. vLLM's front end still looks into the others.
         params.extra_args = {name: value for name, value in params.extra_args.items() if name not in unread}

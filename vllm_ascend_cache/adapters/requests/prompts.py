@@ -1,5 +1,6 @@
 """Checks of a rendered prompt: its token ids, its embeddings, and where its media go."""
 
+import operator
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -21,9 +22,10 @@ def check(prompt: Prompt, config: VllmConfig) -> None:
             raise Refusal.of("prompt_embeds", problem)
     if (token_ids := prompt.get("prompt_token_ids")) is None:
         return
-    # The engine takes nothing else, not even a NumPy integer.
-    if others := set(map(type, token_ids)) - {int}:
-        raise Refusal.of("prompt", f"must have token ids (prompt_token_ids) of type int, not {others.pop().__name__}")
+    try:
+        token_ids = list(map(operator.index, token_ids))
+    except TypeError as error:
+        raise Refusal.of("prompt", f"must have whole numbers as prompt_token_ids: {error}") from None
     if prompt["type"] == "multimodal":
         for field, problem in media.problems(prompt, config):
             raise Refusal.of(field, problem)
@@ -40,11 +42,15 @@ def check(prompt: Prompt, config: VllmConfig) -> None:
 
 
 def finish(request: EngineCoreRequest, config: VllmConfig) -> None:
+    if request.prompt_token_ids is not None and set(map(type, request.prompt_token_ids)) != {int}:
+        # 0.23's engine cannot decode a bool or a NumPy integer.
+        request.prompt_token_ids = [int(token) for token in request.prompt_token_ids]
+    if request.sampling_params and request.sampling_params.prompt_logprobs is not None:
+        token_ids = request.prompt_token_ids
+        if token_ids is None or max(token_ids) >= config.model_config.get_vocab_size():
+            raise Refusal.of("prompt_logprobs", "needs a token of the vocabulary at every position, embedded or not")
     if (embeddings := request.prompt_embeds) is None:
         return
-    params = request.sampling_params
-    if request.prompt_token_ids is None and params and params.prompt_logprobs is not None:
-        raise Refusal.of("prompt_logprobs", "needs the prompt's tokens, and prompt_embeds has none")
     # Blocks are keyed by the embeddings' bytes, which tell two types apart only if their sizes differ.
     dtype = embeddings.dtype if embeddings.dtype in (torch.float32, torch.float64) else config.model_config.dtype
     request.prompt_embeds = embeddings.detach().to(dtype)

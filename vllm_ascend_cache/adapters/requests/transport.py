@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import msgspec
-from vllm import PoolingParams, SamplingParams
+from vllm import PoolingParams, SamplingParams, envs
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
@@ -47,9 +47,14 @@ def _bad_fields(message: msgspec.Struct) -> Iterator[tuple[str, Exception]]:
 
 
 def _error_in_transit(value: object, kind: Any) -> Exception | None:
+    """With a new encoder and decoder, since both keep state during a call and several threads check requests."""
     try:
-        # New ones, since both keep state during a call and several threads check requests.
-        MsgpackDecoder(kind).decode(MsgpackEncoder().encode(value))
+        frames = MsgpackEncoder().encode(value)
+    except Exception as error:
+        # An engine in the caller's own process takes any object, such as one for a custom logits processor.
+        return error if envs.VLLM_ENABLE_V1_MULTIPROCESSING else None
+    try:
+        MsgpackDecoder(kind).decode(frames)
     except Exception as error:
         # Decoding runs `__post_init__`, which may raise anything.
         return error

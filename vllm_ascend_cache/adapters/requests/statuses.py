@@ -1,6 +1,6 @@
-"""Refuses a streamed request before its response begins.
+"""Gives every refusal the status 400.
 
-vLLM checks a request when the stream is first read. By then the server has sent the status 200.
+vLLM checks a streamed request when the stream is first read. By then the server has sent the status 200.
 """
 
 import inspect
@@ -10,13 +10,17 @@ from vllm import SamplingParams
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from vllm_ascend_cache.adapters import patches
+from vllm_ascend_cache.adapters import compat, patches
 
 
 def install_in_server() -> None:
     from vllm.entrypoints.openai.responses.serving import OpenAIServingResponses
 
     patches.wrap(OpenAIServingResponses, "_generate_with_builtin_tools", _checking_response_at_once)
+    if compat.is_0_23():
+        from vllm.entrypoints.anthropic.serving import AnthropicServingMessages
+
+        patches.wrap(AnthropicServingMessages, "create_messages", _returning_refusals)
 
 
 def checking_at_once(generate: patches.Function) -> patches.Function:
@@ -38,6 +42,18 @@ def _checking_response_at_once(generate: patches.Function) -> patches.Function:
         return generate(serving, **given)
 
     return generate_with_builtin_tools
+
+
+def _returning_refusals(create: patches.Function) -> patches.Function:
+    """This line's /v1/messages answers every exception with a 500."""
+
+    async def create_messages(serving: Any, *args: Any, **kwargs: Any) -> object:
+        try:
+            return await create(serving, *args, **kwargs)
+        except ValueError as error:
+            return serving.create_error_response(error)
+
+    return create_messages
 
 
 def _check(engine: AsyncLLM, prompt: object, params: SamplingParams, given: dict[str, Any]) -> None:
