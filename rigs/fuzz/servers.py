@@ -14,7 +14,6 @@ from rigs.fuzz.run import fuzz
 from rigs.lookup import HIDDEN
 from rigs.tiers import EXACT, disk
 
-KINDS = ("dense", "hybrid", "vision", "lora")
 TEMPLATE = (
     "{% for message in messages %}{% for part in message['content'] %}"
     "{% if part['type'] == 'text' %}{{ part['text'] }}"
@@ -31,7 +30,7 @@ _OPTIONS.update(enable_prefix_caching=True, chat_template=TEMPLATE, allowed_medi
 
 @contextmanager
 def server(kind, directory):
-    """Yields the server, and a function of a seed and a count that fuzzes it."""
+    """`kind` is dense, hybrid, vision or lora. Yields the server, and a function of a seed and a count that fuzzes it."""
     model, options = directory / "model", dict(_OPTIONS)
     if kind == "hybrid":
         tiny_models.hybrid(model)

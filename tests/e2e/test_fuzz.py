@@ -117,9 +117,9 @@ class TestAVisionServer:
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("seed", "kind"), list(enumerate(servers.KINDS)))
-def test_5000_requests_over_four_kinds_of_server(seed, kind, tmp_path):
+@pytest.mark.parametrize(("kind", "count"), [("dense", 1500), ("hybrid", 600), ("vision", 1700), ("lora", 1200)])
+def test_5000_requests_over_four_kinds_of_server(kind, count, tmp_path):
     with servers.server(kind, tmp_path) as (server, fuzz):
-        report = fuzz(seed, count=1250)
+        report = fuzz(seed=count, count=count)
         print(harness.LINE, kind, dict(report.statuses), *report.failures, sep="\n")
         check(server, report)
