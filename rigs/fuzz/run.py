@@ -36,22 +36,24 @@ def fuzz(server, target, seed, count):
     """Raises AssertionError if the engine dies, a request hangs or the witness's answer changes."""
     requests = Requests(seed, server.client.get("/openapi.json").json(), target)
     pending, report = itertools.islice(requests, count), Report(Counter(), [])
-    expected = _witness(server, target, None)
+    expected = {model: _witness(server, target, model, None) for model in target.models}
     with ThreadPoolExecutor(WAVE + 1) as pool:
         for number in itertools.count():
             if not (wave := list(itertools.islice(pending, WAVE))):
                 return report
             sent = [pool.submit(send, server, request.route, request.body) for request in wave]
             # In turn, it reads the blocks that the others share, and computes its own beside them.
-            witness = pool.submit(_witness, server, target, f"{seed}-{number}" if number % 2 else None)
+            salt = f"{seed}-{number}" if number % 2 else None
+            model = target.models[number // 2 % len(target.models)]
+            witness = pool.submit(_witness, server, target, model, salt)
             names = [f"{one.route} stream={one.body['stream']!r:.9} {_brief.repr(one.changes)}" for one in wave]
             context = f"in wave {number} of seed {seed}:\n" + "\n".join(names)
             hung = [name for name, one in zip(names, sent, strict=True) if one.exception()]
             assert witness.exception() is None, f"{witness.exception()!r} {context}\n{_engine_errors(server)}"
             assert not hung, f"no answer to {hung} {context}"
             tokens, logprobs = witness.result()
-            assert tokens == expected[0], f"the witness changed {context}"
-            assert logprobs == pytest.approx(expected[1], abs=0.02), f"the witness changed {context}"
+            assert tokens == expected[model][0], f"the witness changed {context}"
+            assert logprobs == pytest.approx(expected[model][1], abs=0.02), f"the witness changed {context}"
             for name, outcome in zip(names, (one.result() for one in sent), strict=True):
                 report.statuses[outcome.late_status or outcome.status] += 1
                 if outcome.status >= 500 or outcome.late_status:
@@ -78,9 +80,9 @@ def _engine_errors(server):
     return "\n".join(line for line in server.log().splitlines() if "EngineCore" in line and "ERROR" in line)[-4000:]
 
 
-def _witness(server, target, salt):
+def _witness(server, target, model, salt):
     options = dict(seed=7, temperature=0.9, max_tokens=6, ignore_eos=True, logprobs=True, return_token_ids=True)
-    body = dict(model=target.models[-1], messages=chat(target.text, target.picture), cache_salt=salt, **options)
+    body = dict(model=model, messages=chat(target.text, target.picture), cache_salt=salt, **options)
     response = server.client.post(
         "/v1/chat/completions", json=body, headers={"Connection": "close"}, timeout=SECONDS_UNTIL_HUNG
     )

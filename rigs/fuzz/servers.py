@@ -30,7 +30,7 @@ _OPTIONS.update(enable_prefix_caching=True, chat_template=TEMPLATE, allowed_medi
 
 @contextmanager
 def server(kind, directory):
-    """`kind` is dense, hybrid, vision or lora. Yields the server, and a function of a seed and a count that fuzzes it."""
+    """`kind` is dense, hybrid, vision or lora. Yields the server, and `fuzz` bound to it."""
     model, options = directory / "model", dict(_OPTIONS)
     if kind == "hybrid":
         tiny_models.hybrid(model)
