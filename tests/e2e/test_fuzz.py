@@ -81,6 +81,12 @@ class TestAVisionServer:
         assert f"id {vocab}" in response.text
         assert server.complete(prompt=[1, vocab - 5], max_tokens=1)["finish_reason"] == "length"
 
+    @pytest.mark.line("0.35")
+    @pytest.mark.parametrize(("delta", "status"), [(-4, 400), (-3, 200), (200, 200), (2**31, 400)])
+    def test_a_client_cannot_move_positions_out_of_range(self, server, delta, status):
+        body = dict(prompt=[5, 6, 7], max_tokens=3, kv_transfer_params={"mrope_position_delta": delta})
+        assert server.post("/v1/completions", **body).status_code == status
+
     def test_a_misspelled_cache_option_is_served_and_logged_once(self, server):
         for _ in range(3):
             server.complete(prompt="One", max_tokens=1, vllm_xargs={"cache_prority": 5})

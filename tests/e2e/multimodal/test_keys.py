@@ -9,16 +9,13 @@ import numpy as np
 import pytest
 import torch
 from PIL import ExifTags, Image
-from vllm.lora.request import LoRARequest
 from vllm.multimodal.hasher import MultiModalHasher
 from vllm.multimodal.processing.inputs import ProcessorInputs
 from vllm.renderers import ChatParams, renderer_from_config
 
-from rigs import tiny_models
 from rigs.harness import BASE_OPTIONS, LINE
 from rigs.media import IMAGE, TEMPLATE, VIDEO, as_url, as_users_send_them, chat, image, pixels, prompt, video
 from vllm_ascend_cache.adapters.multimodal import keys
-from vllm_ascend_cache.adapters.multimodal.tower_lora import AdapterVersions
 from vllm_ascend_cache.multimodal import ambiguity
 
 
@@ -196,17 +193,3 @@ def test_a_model_that_crops_only_a_few_images_keys_them_by_that(renderer):
 def test_an_option_that_would_exhaust_the_servers_memory_is_refused(renderer):
     with pytest.raises(ValueError, match="mm_processor_kwargs must not set shortest_edge above"):
         key_of(renderer, with_options(size={"shortest_edge": 2**23, "longest_edge": 2**23}))
-
-
-def test_new_tower_weights_under_an_old_name_get_new_encoder_outputs(tmp_path):
-    def suffix(number, **fields):
-        return versions.suffix_for(LoRARequest("same", number, str(tmp_path), **fields))
-
-    versions = AdapterVersions(sees_every_request=True)
-    tiny_models.adapter(tmp_path, 0)
-    assert [suffix(1), suffix(1)] == ["", ""]
-    tiny_models.adapter(tmp_path, 1)
-    unknown = [suffix(1), suffix(1)]
-    reloaded = suffix(1, load_inplace=True)
-    assert suffix(1) == reloaded
-    assert len({"", *unknown, reloaded, suffix(2)}) == 5

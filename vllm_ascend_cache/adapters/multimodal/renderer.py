@@ -11,7 +11,7 @@ from vllm.renderers import base
 from vllm.renderers.base import BaseRenderer
 
 from vllm_ascend_cache.adapters import compat, patches
-from vllm_ascend_cache.adapters.multimodal import keys, plan_of, tower_lora
+from vllm_ascend_cache.adapters.multimodal import keys, plan_of
 from vllm_ascend_cache.adapters.multimodal.processor import ProcessorCache
 from vllm_ascend_cache.adapters.patches import Function
 from vllm_ascend_cache.adapters.requests import processing
@@ -27,7 +27,6 @@ def install() -> None:
     patches.wrap(BaseRenderer, "_process_tokens", _with_exact_keys)
     patches.wrap(BaseRenderer, "_process_tokens_async", _with_exact_keys)
     keys.install()
-    tower_lora.install()
 
 
 def _choosing_ours(factory: Function) -> Function:

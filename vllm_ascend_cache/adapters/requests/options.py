@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from vllm import PoolingParams, SamplingParams
 from vllm.config import VllmConfig
+from vllm.utils import length_from_prompt_token_ids_or_embeds
 from vllm.v1.engine import EngineCoreRequest
 
 from vllm_ascend_cache.adapters import compat, scheduler
@@ -32,7 +33,7 @@ def check(params: SamplingParams | PoolingParams, config: VllmConfig, has_tokeni
 
 
 def finish(request: EngineCoreRequest, config: VllmConfig) -> None:
-    """Change the request's own copy of its options, in ways that change no answer."""
+    """What needs the whole request. It changes the request's own copy of the options, but never its answer."""
     if (params := request.sampling_params) is None:
         return
     # The prompt and the output end at the model's length anyway, and a worker keeps their sum in 32 bits.
@@ -47,6 +48,19 @@ def finish(request: EngineCoreRequest, config: VllmConfig) -> None:
     if unread := [name for name, _ in _transfer_params_that_are_no_objects(params, config)]:
         # `check` has refused those that a connector would read. vLLM's front end still looks into the others.
         params.extra_args = {name: value for name, value in params.extra_args.items() if name not in unread}
+    _check_position_delta(request, config)
+
+
+def _check_position_delta(request: EngineCoreRequest, config: VllmConfig) -> None:
+    """With a connector, 0.35 adds this to a request's positions, and looks those up in a table."""
+    params, model = request.sampling_params, config.model_config
+    if compat.is_0_23() or config.kv_transfer_config is None or not model.uses_mrope:
+        return
+    delta = ((params.extra_args or {}).get("kv_transfer_params") or {}).get("mrope_position_delta")
+    length = length_from_prompt_token_ids_or_embeds(request.prompt_token_ids, request.prompt_embeds)
+    most = max(0, model.max_model_len - length - params.max_tokens)
+    if isinstance(delta, int | float) and not -length <= delta <= most:
+        raise Refusal.of("kv_transfer_params", f"must have a mrope_position_delta from {-length} to {most}")
 
 
 def _transfer_params_that_are_no_objects(params: SamplingParams, config: VllmConfig) -> Iterator[tuple[str, bool]]:
@@ -93,8 +107,3 @@ def _problems(params: SamplingParams, config: VllmConfig, has_tokenizer: bool) -
     for name, is_read in _transfer_params_that_are_no_objects(params, config):
         if is_read:
             yield name, f"must be an object, not {type(params.extra_args[name]).__name__}"
-    transfer = (params.extra_args or {}).get("kv_transfer_params")
-    moves_positions = isinstance(transfer, dict) and transfer.get("mrope_position_delta") is not None
-    if moves_positions and config.kv_transfer_config and config.model_config.uses_mrope and not compat.is_0_23():
-        # It would change the output's KV and not its key. Our prefill instances never send it.
-        yield "kv_transfer_params", "must not hold mrope_position_delta; send the media to the decode instance too"

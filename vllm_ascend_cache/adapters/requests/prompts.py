@@ -51,8 +51,8 @@ def finish(request: EngineCoreRequest, config: VllmConfig) -> None:
             raise Refusal.of("prompt_logprobs", "needs a token of the vocabulary at every position, embedded or not")
     if (embeddings := request.prompt_embeds) is None:
         return
-    # Blocks are keyed by the embeddings' bytes, which tell two types apart only if their sizes differ.
-    dtype = embeddings.dtype if embeddings.dtype in (torch.float32, torch.float64) else config.model_config.dtype
+    # The 310P lacks most types, bfloat16 among them.
+    dtype = embeddings.dtype if embeddings.dtype == torch.float32 else config.model_config.dtype
     request.prompt_embeds = embeddings.detach().to(dtype)
 
 

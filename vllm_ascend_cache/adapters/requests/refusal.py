@@ -9,10 +9,13 @@ from vllm.exceptions import VLLMValidationError
 class Refusal(VLLMValidationError, ValueError):
     """A 400 over HTTP, and a ValueError from `LLM`. On 0.35, vLLM's own class is not a ValueError."""
 
+    def __init__(self, message: str, *, parameter: str | None = None) -> None:
+        # The message may quote a client's text, and a response cannot hold a lone surrogate.
+        super().__init__(message.encode(errors="backslashreplace").decode(), parameter=parameter)
+
     @classmethod
     def of(cls, field: str, problem: str) -> "Refusal":
-        # The problem may quote a client's text, and a response cannot hold a lone surrogate.
-        return cls(f"{field} {problem}.".encode(errors="backslashreplace").decode(), parameter=field)
+        return cls(f"{field} {problem}.", parameter=field)
 
 
 @contextmanager
