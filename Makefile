@@ -1,7 +1,7 @@
 # Every target does its own set-up, in the cache directory. Needs Linux, Python 3.11 and a C++20 compiler.
 
 PYTHON ?= python3.11
-LINES := 0.23 0.35
+LINES := 0.23 0.30 0.35
 CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/vllm-ascend-cache
 
 LINT_PACKAGES := ruff==0.17.8 mypy==2.5.0 import-linter==2.18

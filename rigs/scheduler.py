@@ -31,6 +31,7 @@ from vllm_ascend_cache.adapters import scheduler
 from vllm_ascend_cache.adapters.connector import arguments
 
 LINE = version("vllm").rpartition(".")[0]
+IS_BEFORE_0_35 = LINE != "0.35"
 # Qwen3.5 has three recurrent layers to each one of attention.
 NUM_STATE_GROUPS = 3
 ATTENTION, STATE, WINDOW = range(3)
@@ -62,7 +63,7 @@ def _kv_cache_config(num_blocks: int, block_size: int, layout: str, num_drafts: 
     state_size = block_size if caching else config.model_config.max_model_len
     state = dict(block_size=state_size, shapes=((1,),), dtypes=(torch.float16,))
     order = LAYOUTS[layout]
-    if LINE == "0.23":
+    if IS_BEFORE_0_35:
         kinds = [
             kv.FullAttentionSpec(**shape),
             kv.MambaSpec(**state, mamba_cache_mode="align" if caching else "none", num_speculative_blocks=num_drafts),
@@ -77,7 +78,7 @@ def _kv_cache_config(num_blocks: int, block_size: int, layout: str, num_drafts: 
             managers.SlidingWindowManager.layer_config(kv.AttentionSpec(**shape), sliding_window=2 * block_size),
         ]
     layers = [kinds[kind] for kind in order]
-    if LINE == "0.23":
+    if IS_BEFORE_0_35:
         return kv.KVCacheConfig(num_blocks, [], [kv.KVCacheGroupSpec([f"l{i}"], one) for i, one in enumerate(layers)])
     groups = [kv.KVCacheGroup.from_layers({f"l{i}": one}) for i, one in enumerate(layers)]
     return kv.KVCacheConfig(num_blocks, [], groups, config.cache_config.prefix_cache_retention_interval)
@@ -116,11 +117,11 @@ class Rig:
         )
         if STATE in LAYOUTS[layout]:
             config.cache_config.mamba_block_size = block_size
-            if LINE == "0.23":
+            if IS_BEFORE_0_35:
                 config.cache_config.mamba_cache_mode = "align" if prefix_caching else "none"
         if LINE != "0.23" and arguments.is_ours(config):
             config.cache_config.prefix_cache_retention_interval = None
-        if LINE == "0.23":
+        if IS_BEFORE_0_35:
             managers.register_all_kvcache_specs(config)
 
         hash_block_size = hash_block_size or block_size
@@ -137,7 +138,7 @@ class Rig:
         self.pool = self.manager.block_pool
 
         kv_cache_utils.init_none_hash(sha256)
-        lookahead = () if LINE == "0.23" else (config.num_hash_lookahead_tokens,)
+        lookahead = () if IS_BEFORE_0_35 else (config.num_hash_lookahead_tokens,)
         hasher = kv_cache_utils.get_request_block_hasher(hash_block_size, sha256, *lookahead)
         self._hasher = hasher if prefix_caching else None
         self._num_drafts = num_drafts
@@ -154,14 +155,14 @@ class Rig:
             config.speculative_config = copy.copy(_ngram_config())
             vars(config.speculative_config).update(method="mtp", num_speculative_tokens=num_drafts)
         groups = kv_cache_config.kv_cache_groups
-        sizes = [(group.kv_cache_spec if LINE == "0.23" else group).block_size for group in groups]
+        sizes = [(group.kv_cache_spec if IS_BEFORE_0_35 else group).block_size for group in groups]
         return config.scheduler_config.get_scheduler_cls()(
             vllm_config=config,
             kv_cache_config=kv_cache_config,
             structured_output_manager=StructuredOutputManager(config),
             block_size=max(sizes),
             hash_block_size=hash_block_size if config.cache_config.enable_prefix_caching else max(sizes),
-            **{"log_stats" if LINE == "0.23" else "collect_stats": True},
+            **{"log_stats" if IS_BEFORE_0_35 else "collect_stats": True},
         )
 
     def add(
@@ -201,7 +202,7 @@ class Rig:
             num_drafts = len(batch.scheduled_spec_decode_tokens.get(request.request_id, ()))
             num_accepted = request.num_computed_tokens % (num_drafts + 1)
             tokens.append([] if request.is_prefill_chunk else [SAMPLED_TOKEN] * (1 + num_accepted))
-        rows = {"req_id_to_index": {request_id: row for row, request_id in enumerate(ids)}} if LINE == "0.23" else {}
+        rows = {"req_id_to_index": {request_id: row for row, request_id in enumerate(ids)}} if IS_BEFORE_0_35 else {}
         return ModelRunnerOutput(req_ids=ids, sampled_token_ids=tokens, **rows)
 
     def _deliver(self, batch: Any, result: ModelRunnerOutput) -> None:

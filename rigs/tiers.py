@@ -171,7 +171,7 @@ class TierProbe(Probe):
             digests.append(sorted(hashlib.sha256(one.numpy()).hexdigest() for one in blocks if one.isfinite().all()))
         return digests
 
-    def count_conversions(self):
+    def start_counting(self):
         """Only the simulator can."""
         if IS_SIMULATED:
             from torch_npu import simulation
@@ -179,11 +179,15 @@ class TierProbe(Probe):
             self._counting = simulation.counting()
             self._counts = self._counting.__enter__()
 
-    def num_conversions(self):
+    def stop_counting(self):
         if not IS_SIMULATED:
             return None
         self._counting.__exit__(None, None, None)
-        return self._counts.nz_conversions
+        counts = self._counts
+        return dict(launches=counts.launches, waits=counts.synchronisations, replays=counts.operators["graph"])
+
+    def num_conversions(self):
+        return self.stop_counting() and self._counts.nz_conversions
 
     def fail_new_files(self, directory, code):
         """With one rank, this process is the scheduler's too. A code of 0 ends it."""

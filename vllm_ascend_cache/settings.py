@@ -26,6 +26,8 @@ class Settings(BaseModel):
     full_sort: bool = Field(default=False, description="0 or 1")
     # None stands for two blocks' worth, which only the scheduler can work out.
     decode_reserve: int | None = Field(default=None, ge=0, description="a whole number of tokens, 0 or more")
+    # None leaves the size of the KV cache to vllm-ascend.
+    kv_margin: ByteSize | None = Field(default=None, description="a size such as 2GiB")
     retention_policy: Literal["default", "lru", "hits"] = Field(default="default", description="default, lru or hits")
     max_priority: int = Field(default=100, ge=0, le=100, description="a whole number from 0 to 100")
     max_ttl: float = Field(default=3600, gt=0, description="a number of seconds above 0")

@@ -9,6 +9,7 @@ import torch
 from rigs.mocks import stands_for
 
 _PROCESSORS = "vllm.v1.sample.logits_processor"
+_V1_LINES = ("0.23", "0.30")
 _V2 = "vllm_ascend._310p.worker.v2"
 
 
@@ -39,14 +40,14 @@ class LogprobsTensors(NamedTuple):
 # The V1 model runner's.
 
 
-@stands_for("vllm.v1.outputs", "0.23")
+@stands_for("vllm.v1.outputs", *_V1_LINES)
 @dataclass
 class SamplerOutput:
     sampled_token_ids: torch.Tensor
     logprobs_tensors: LogprobsTensors | None
 
 
-@stands_for(_PROCESSORS, "0.23")
+@stands_for(_PROCESSORS, *_V1_LINES)
 @dataclass
 class LogitsProcessors:
     argmax_invariant: tuple = ()
@@ -54,10 +55,10 @@ class LogitsProcessors:
 
 
 for _name in ("LogitsProcessor", "LogitBiasLogitsProcessor", "MinPLogitsProcessor", "MinTokensLogitsProcessor"):
-    stands_for(_PROCESSORS, "0.23")(type(_name, (), {}))
+    stands_for(_PROCESSORS, *_V1_LINES)(type(_name, (), {}))
 
 
-@stands_for("vllm.v1.sample.metadata", "0.23")
+@stands_for("vllm.v1.sample.metadata", *_V1_LINES)
 @dataclass
 class SamplingMetadata:
     no_penalties: bool = True
@@ -65,7 +66,7 @@ class SamplingMetadata:
     logitsprocs: LogitsProcessors = field(default_factory=LogitsProcessors)
 
 
-@stands_for("vllm_ascend._310p.sample.sampler", "0.23")
+@stands_for("vllm_ascend._310p.sample.sampler", *_V1_LINES)
 class AscendSampler310(torch.nn.Module):
     def __init__(self, logprobs_mode):
         super().__init__()
@@ -76,9 +77,6 @@ class AscendSampler310(torch.nn.Module):
     @staticmethod
     def gather_logprobs(logprobs, num_logprobs, token_ids):
         raise AssertionError("The stock sampler must not gather.")
-
-    def do_async_exponential(self):
-        raise AssertionError("The stock sampler must not make noise.")
 
 
 # The V2 model runner's.

@@ -8,6 +8,7 @@ from unittest import mock
 
 import pytest
 
+from rigs import tiny_models
 from rigs.harness import BASE_OPTIONS, LINE
 from vllm_ascend_cache import plugin, settings
 from vllm_ascend_cache.adapters import versions
@@ -84,6 +85,28 @@ def test_an_unsupported_version_warns_once_and_fails_only_if_a_feature_was_asked
         assert is_stock(config) and "vllm 0.99.0" in warning and "0.23" in warning
         with pytest.raises(settings.SettingError, match=r"VLLM_ASCEND_CACHE_DECODE_RESERVE cannot take effect.*0\.99"):
             configure({"DECODE_RESERVE": "64"})
+
+
+@pytest.mark.line("0.30")
+def test_with_the_optional_v2_runner_it_says_that_it_is_off(configure, monkeypatch):
+    monkeypatch.setenv("VLLM_USE_V2_MODEL_RUNNER", "1")
+    config, (warning,) = configure()
+    assert is_stock(config) and "VLLM_USE_V2_MODEL_RUNNER=1. It stays off" in warning
+
+
+def test_a_build_from_source_works_once_vllm_version_names_its_line(configure, monkeypatch):
+    with mock.patch.object(versions, "versions", return_value={"vllm": "0.1.dev9+g1a2b3c", "vllm-ascend": "0.0.0"}):
+        config, (warning,) = configure()
+        assert is_stock(config) and "set VLLM_VERSION" in warning
+        monkeypatch.setenv("VLLM_VERSION", f"{LINE}.0")
+        assert configure()[0].parallel_config.worker_cls == OUR_WORKER
+
+
+def test_a_sliding_window_gets_a_warning_with_the_safe_length(configure, tmp_path):
+    tiny_models.sliding_window(tmp_path)
+    _, (warning, _) = configure(model=tmp_path, skip_tokenizer_init=True)
+    assert "WRONG ANSWERS" in warning and f"--max-model-len {tiny_models.WINDOW}" in warning
+    assert len(configure(model=tmp_path, skip_tokenizer_init=True, max_model_len=tiny_models.WINDOW)[1]) == 1
 
 
 IN_ORDER = """

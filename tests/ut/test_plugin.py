@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -41,6 +42,7 @@ def test_a_310p_build_is_recognised(name, value):
     "vllm, ascend, line",
     [
         ("0.23.0+empty", "0.23.0.post1", "0.23"),
+        ("0.30.0", "0.30.0.post2", "0.30"),
         ("0.35.0", "0.35.0rc1", "0.35"),
         ("0.35.0", "0.23.0", None),
         ("0.24.0", "0.24.0", None),
@@ -50,3 +52,35 @@ def test_a_310p_build_is_recognised(name, value):
 def test_release_lines(vllm, ascend, line):
     with mock.patch("importlib.metadata.version", {"vllm": vllm, "vllm-ascend": ascend}.get):
         assert versions.release_line() == line
+
+
+@pytest.mark.parametrize(
+    "vllm, ascend, named, line",
+    [
+        ("0.1.dev9+g1a2b3c", "0.0.0", "0.30.0", "0.30"),
+        ("0.23.0", "0.24.0rc2.dev7+g1a2b3c", "v0.23.0", "0.23"),
+        ("0.23.1.dev4", "0.23.0", "", "0.23"),
+        ("0.0.0", "0.0.0", "", None),
+        ("0.0.0", "0.0.0", "0.24.0", None),
+        ("0.24.0", "0.24.0", "0.23.0", None),
+    ],
+)
+def test_vllm_version_names_the_line_of_a_build_from_source(monkeypatch, vllm, ascend, named, line):
+    monkeypatch.setenv("VLLM_VERSION", named)
+    with mock.patch("importlib.metadata.version", {"vllm": vllm, "vllm-ascend": ascend}.get):
+        assert versions.release_line() == line
+
+
+def test_two_builds_from_source_with_one_version_are_told_apart_by_their_code(tmp_path):
+    def build(code, directory):
+        (tmp_path / directory).mkdir()
+        (tmp_path / directory / "model.py").write_text(code)
+        with (
+            mock.patch("importlib.metadata.version", {"vllm": "0.30.0", "vllm-ascend": "0.0.0"}.get),
+            mock.patch.dict(sys.modules, vllm_ascend=SimpleNamespace(__path__=[tmp_path / directory])),
+        ):
+            return versions.builds()
+
+    first = build("a = 1", "here")
+    assert first == build("a = 1", "elsewhere") != build("a = 2", "other")
+    assert first["vllm"] == "0.30.0"

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from functools import cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from vllm_ascend_cache.adapters import versions
 
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.core.single_type_kv_cache_manager import SingleTypeKVCacheManager
     from vllm.v1.request import Request
+    from vllm_ascend._310p.worker_310p import NPUWorker310
 
 
 class Private(NamedTuple):
@@ -33,43 +34,52 @@ class Private(NamedTuple):
 
 _OFFLOADING = "vllm.distributed.kv_transfer.kv_connector.v1.offloading"
 _SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
-_OLD, _NEW = ("0.23",), ("0.35",)
+_ONLY_0_23, _OLD, _FROM_0_30, _NEW = ("0.23",), ("0.23", "0.30"), ("0.30", "0.35"), ("0.35",)
 
 PRIVATE_NAMES = (
     Private("vllm.config:ParallelConfig", "_api_process_count _api_process_rank"),
-    Private("vllm.config:VllmConfig", "_resolve_mm_embedding_inputs", _NEW),
-    Private("vllm.v1.engine.input_processor:InputProcessor", "_validate_params"),
+    Private("vllm.config:VllmConfig", "_resolve_mm_embedding_inputs", _FROM_0_30),
+    Private("vllm.config:ModelConfig", "_model_info", _FROM_0_30),
+    Private("vllm.v1.engine.input_processor:InputProcessor", "_validate_params _validate_model_input"),
+    Private("vllm.entrypoints.openai.responses.serving:OpenAIServingResponses", "_generate_with_builtin_tools"),
     Private("vllm.renderers.base:BaseRenderer", "_process_multimodal _process_tokens _process_tokens_async"),
+    Private("vllm.v1.structured_output:StructuredOutputManager", "_create_grammar", _ONLY_0_23),
+    Private("vllm.sampling_params:StructuredOutputsParams", "_backend", _ONLY_0_23),
     Private(_SCHEDULER, "_free_request _preempt_request _inflight_prefills _update_from_kv_xfer_finished"),
+    Private(_SCHEDULER, "_mamba_block_aligned_split", _ONLY_0_23),
     Private(
         _SCHEDULER,
-        "_is_blocked_waiting_status _mamba_block_aligned_split _select_waiting_queue_for_scheduling "
-        "_try_promote_blocked_waiting_request _update_request_as_session",
+        "_is_blocked_waiting_status _select_waiting_queue_for_scheduling _try_promote_blocked_waiting_request "
+        "_update_request_as_session",
         _OLD,
     ),
     Private(
         _SCHEDULER, "_handle_blocked_waiting_request _kv_transfer_req_ids _set_kv_fetch_stage _unreserve_parked", _NEW
     ),
-    Private("vllm_ascend.patch.platform.patch_balance_schedule:BalanceScheduler", "_disable_preemption", _OLD),
+    Private("vllm_ascend.patch.platform.patch_balance_schedule:BalanceScheduler", "_disable_preemption", _ONLY_0_23),
+    Private("vllm.v1.core:kv_cache_utils", "_gen_mm_extra_hash_keys"),
     Private(
         "vllm.v1.core.single_type_kv_cache_manager:SingleTypeKVCacheManager", "_max_admission_blocks_per_request", _OLD
     ),
     Private(f"{_OFFLOADING}_connector:OffloadingConnector", "_kv_cache_config _vllm_config"),
     Private(f"{_OFFLOADING}.scheduler:OffloadingConnectorScheduler", "_jobs", _OLD),
     Private(f"{_OFFLOADING}.scheduler:OffloadingConnectorScheduler", "_job_statuses", _NEW),
-    Private(f"{_OFFLOADING}.worker:OffloadingConnectorWorker", "_register_handlers", _OLD),
-    Private(f"{_OFFLOADING}.worker:OffloadingConnectorWorker", "_init_worker", _NEW),
-    Private("vllm.v1.core:kv_cache_utils", "_gen_mm_extra_hash_keys"),
-    Private("vllm.config:ModelConfig", "_model_info", _NEW),
+    Private(f"{_OFFLOADING}.worker:OffloadingConnectorWorker", "_register_handlers", _ONLY_0_23),
+    Private(f"{_OFFLOADING}.worker:OffloadingConnectorWorker", "_init_worker", _FROM_0_30),
     Private("vllm.model_executor.model_loader:DefaultModelLoader", "_prepare_weights"),
     Private("vllm.lora.worker_manager:WorkerLoRAManager", "_load_adapter"),
+    Private("vllm.v1.worker.gpu_input_batch:InputBatch", "_make_prompt_token_ids_cpu_tensor", _OLD),
     Private(
         "vllm_ascend._310p.model_runner_310p:NPUModelRunner310",
         "_execute_mm_encoder _positions_np_buf _prepare_inputs _sample _update_states "
         "_update_states_after_model_execute _update_streaming_request",
         _OLD,
     ),
-    Private("vllm_ascend._310p.worker_310p:NPUWorker310", "_create_model_runner", _NEW),
+    Private(
+        "vllm_ascend._310p.worker_310p:NPUWorker310",
+        "_create_model_runner _scale_kv_cache_memory_for_multi_group",
+        _FROM_0_30,
+    ),
     Private(
         "vllm_ascend._310p.worker.v2.model_runner:NPUModelRunner310V2",
         "_dummy_sampler_run _remove_request _validate_config",
@@ -93,6 +103,12 @@ def is_0_23() -> bool:
     return versions.release_line() == "0.23"
 
 
+@cache
+def is_before_0_35() -> bool:
+    """These lines have the V1 model runner, and one queue for all blocked requests."""
+    return versions.release_line() != "0.35"
+
+
 # Configuration.
 
 
@@ -104,11 +120,15 @@ def api_process(config: ParallelConfig) -> tuple[int, int]:
 def takes_media(config: ModelConfig) -> bool:
     from vllm.multimodal import MULTIMODAL_REGISTRY
 
-    return MULTIMODAL_REGISTRY.supports_multimodal_inputs(config) if is_0_23() else config.supports_multimodal_inputs
+    return (
+        MULTIMODAL_REGISTRY.supports_multimodal_inputs(config)
+        if is_before_0_35()
+        else config.supports_multimodal_inputs
+    )
 
 
 def mamba_cache_mode(config: CacheConfig) -> str:
-    return config.mamba_cache_mode if is_0_23() else "align"
+    return config.mamba_cache_mode if is_before_0_35() else "align"
 
 
 def prefix_match_unit(config: CacheConfig) -> int | None:
@@ -133,11 +153,25 @@ def unusual_media_options(config: ModelConfig) -> dict[str, object]:
 
 def is_tensorized(adapter: LoRARequest) -> bool:
     """Its weights are then not those at its path."""
-    return is_0_23() and bool(adapter.tensorizer_config_dict)
+    return is_before_0_35() and bool(adapter.tensorizer_config_dict)
 
 
 def trace_decode_token_ids(params: SamplingParams) -> list[int] | None:
     return None if is_0_23() else params.trace_decode_token_ids
+
+
+# The worker.
+
+
+def kv_budget_scale(worker: NPUWorker310) -> float:
+    """From 0.30 on, the worker shrinks its budget where groups of layers cannot share their tensors."""
+    return 1 if is_0_23() else worker._scale_kv_cache_memory_for_multi_group(1 << 40) / (1 << 40)
+
+
+def kv_bytes_per_budgeted_byte(worker: NPUWorker310) -> float:
+    """vLLM budgets one tensor for a hybrid model's attention and states. The 310P runners allocate one for each."""
+    scale = kv_budget_scale(worker)
+    return 2 if worker.model_config.is_hybrid and scale == 1 else 1 / scale
 
 
 # The scheduler.
@@ -145,31 +179,43 @@ def trace_decode_token_ids(params: SamplingParams) -> list[int] | None:
 
 def num_request_slots(scheduler: Scheduler) -> int:
     """0.35 can run fewer requests than it has rows for."""
-    return scheduler.max_num_running_reqs if is_0_23() else scheduler.max_num_active_reqs
+    return scheduler.max_num_running_reqs if is_before_0_35() else scheduler.max_num_active_reqs
 
 
 def collects_stats(scheduler: Scheduler) -> bool:
-    return scheduler.log_stats if is_0_23() else scheduler.collect_stats
+    return scheduler.log_stats if is_before_0_35() else scheduler.collect_stats
 
 
 def max_admission_blocks(manager: SingleTypeKVCacheManager) -> int | None:
     """A sliding window's limit for one request."""
-    return manager._max_admission_blocks_per_request if is_0_23() else manager.max_admission_blocks_per_request
+    return manager._max_admission_blocks_per_request if is_before_0_35() else manager.max_admission_blocks_per_request
+
+
+def kind_of_group(group: Any) -> str:
+    """Of a group of layers: "attention" for full attention, "state" for a recurrent one, or its own name."""
+    from vllm.v1 import kv_cache_interface as specs
+    from vllm.v1.core import single_type_kv_cache_manager as managers
+
+    if is_before_0_35():
+        kind, attention, state = type(group.kv_cache_spec), specs.FullAttentionSpec, specs.MambaSpec
+    else:
+        kind, attention, state = group.manager_cls, managers.FullAttentionManager, managers.MambaManager
+    return "attention" if kind is attention else "state" if issubclass(kind, state) else kind.__name__
 
 
 def is_hashed_beyond(block: KVCacheBlock, num_tokens: int) -> bool:
-    """For a cached block that ends after `num_tokens`. On 0.35 its hash can cover just its start."""
+    """For a cached block that ends after `num_tokens`. From 0.30 on, its hash can cover just its start."""
     return is_0_23() or block.block_hash_num_tokens > num_tokens
 
 
 def skips_external_kv(request: Request) -> bool:
     """True with prompt logprobs, for one."""
-    return request.skip_reading_prefix_cache if is_0_23() else request.skip_reading_external_kv
+    return request.skip_reading_prefix_cache if is_before_0_35() else request.skip_reading_external_kv
 
 
 def stop_reading_prefix_cache(request: Request) -> None:
     """On the device and in the tiers."""
-    if is_0_23():
+    if is_before_0_35():
         request.skip_reading_prefix_cache = True
     else:
         request.prefix_cache_hit_limit = 0
@@ -178,7 +224,7 @@ def stop_reading_prefix_cache(request: Request) -> None:
 def forget_restore(scheduler: Scheduler, request: Request) -> None:
     """Undo what the scheduler noted when it gave this request blocks to load into."""
     scheduler._inflight_prefills.discard(request)
-    if not is_0_23():
+    if not is_before_0_35():
         scheduler._unreserve_parked(request)
         scheduler._set_kv_fetch_stage(request, None)
         scheduler._kv_transfer_req_ids.discard(request.request_id)
@@ -188,4 +234,4 @@ def forget_restore(scheduler: Scheduler, request: Request) -> None:
 
 def transfer_jobs(scheduler: OffloadingConnectorScheduler) -> Collection[int]:
     """The ids of the loads and stores that some rank has yet to finish."""
-    return scheduler._jobs if is_0_23() else scheduler._job_statuses
+    return scheduler._jobs if is_before_0_35() else scheduler._job_statuses

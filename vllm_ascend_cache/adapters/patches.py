@@ -4,8 +4,8 @@ docs/architecture.md lists each patch with its reason.
 """
 
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 Function = Callable[..., Any]
@@ -39,6 +39,14 @@ def overridden(owner: object, name: str, value: object) -> Iterator[None]:
         yield
     finally:
         setattr(owner, name, original)
+
+
+@contextmanager
+def all_overridden(owner: object, values: Mapping[str, object]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for name, value in values.items():
+            stack.enter_context(overridden(owner, name, value))
+        yield
 
 
 def wrap(owner: object, name: str, wrapper: Callable[[Function], Function]) -> None:

@@ -33,7 +33,7 @@ def share_versions(config: "VllmConfig") -> None:
     if address_of(config):
         return
     try:
-        versions = WeightVersions.create()
+        versions = WeightVersions.create(config.parallel_config.data_parallel_size)
     except (OSError, AttributeError) as error:
         # Sandboxes refuse memfd_create, and some builds of Python lack it.
         logger.warning("A weight reload will not empty the caches, for lack of anonymous shared memory: %s", error)
@@ -48,7 +48,7 @@ def address_of(config: "VllmConfig") -> Address | None:
 
 def versions_of(config: "VllmConfig") -> WeightVersions:
     with suppress(OSError):  # This process is on another host than the first rank.
-        return WeightVersions(address_of(config))
+        return WeightVersions(address_of(config), config.parallel_config.data_parallel_index)
     return WeightVersions(None)
 
 

@@ -11,16 +11,18 @@ _SIZE = (1 + _NUM_ADAPTERS) * MARK_BYTES
 
 
 class WeightVersions:
-    def __init__(self, address: shared_memory.Address | None) -> None:
-        """With no address, it is shared with nobody."""
+    def __init__(self, address: shared_memory.Address | None, engine: int = 0) -> None:
+        """Each data-parallel engine has its own. With no address, it is shared with nobody."""
         self.address = address
-        memory = memoryview(shared_memory.attach(address) if address else bytearray(_SIZE))
+        memory = (
+            memoryview(shared_memory.attach(address))[engine * _SIZE :] if address else memoryview(bytearray(_SIZE))
+        )
         self._counters = memory[:MARK_BYTES].cast("q")
         self._marks = memory[MARK_BYTES:]
 
     @classmethod
-    def create(cls) -> "WeightVersions":
-        descriptor, address = shared_memory.create(_SIZE)
+    def create(cls, num_engines: int) -> "WeightVersions":
+        descriptor, address = shared_memory.create(num_engines * _SIZE)
         weight_versions = cls(address)
         weakref.finalize(weight_versions, os.close, descriptor)
         return weight_versions

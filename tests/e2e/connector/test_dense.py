@@ -69,14 +69,14 @@ def test_the_host_restores_the_same_bytes_and_so_the_same_answer(first):
     tokens, before = prompt(4 * BLOCK + 9), count(first, "host", "hits")
     ask(first, prompt(2 * BLOCK))  # Stock converts its attention masks once.
     wipe(first)
-    first.probe("count_conversions")
+    first.probe("start_counting")
     cold, cached = ask(first, tokens)
     settle(first)
     assert cached == 0 and first.probe("num_conversions") == NO_CONVERSIONS
     computed = first.probe("block_digests")
 
     wipe(first)
-    first.probe("count_conversions")
+    first.probe("start_counting")
     assert ask(first, tokens) == (cold, 4 * BLOCK)
     assert first.probe("num_conversions") == NO_CONVERSIONS
     assert first.probe("block_digests") == computed and len(computed[0][0]) == 4

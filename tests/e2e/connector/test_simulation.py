@@ -58,9 +58,9 @@ def no_stall_breaker():
 
 def stock_order_of_loaded_requests():
     def select(self):
-        return super(restores.RestoreFixes, self)._select_waiting_queue_for_scheduling()
+        return super(restores.RestoreFixesBefore035, self)._select_waiting_queue_for_scheduling()
 
-    return mock.patch.object(restores.RestoreFixes, "_select_waiting_queue_for_scheduling", select)
+    return mock.patch.object(restores.RestoreFixesBefore035, "_select_waiting_queue_for_scheduling", select)
 
 
 def stock_count_of_states():
@@ -99,6 +99,7 @@ FAULTS = [
         [stock_order_of_loaded_requests, no_stall_breaker],
         lambda setup: is_tight(setup) and setup.layout == "dense",
         "0.23",
+        "0.30",
     ),
     case(
         "a hybrid restore hangs",
@@ -106,6 +107,7 @@ FAULTS = [
         [stock_count_of_states, no_stall_breaker],
         lambda setup: is_tight(setup) and setup.layout == "hybrid",
         "0.23",
+        "0.30",
     ),
     case("a forced reset poisons the tiers", WrongKV, [no_flush], lambda setup: setup.resets > 0.01 and setup.lag),
     case("a slot is reused in mid-write", WrongKV, [leases_end_at_once], lambda setup: setup.num_slots < 20),

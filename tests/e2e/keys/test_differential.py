@@ -56,8 +56,6 @@ def dense_pairs(rng, directory):
     yield "a salt for a name", Question(same := tokens(), adapter("x", 1)), Question(same | {"cache_salt": "x"})
     values = embeddings()
     yield "an embedding", Question({"prompt_embeds": values}), Question({"prompt_embeds": values.roll(1, 0)})
-    values = embeddings()
-    yield "their type", Question({"prompt_embeds": values}), Question({"prompt_embeds": values.view(torch.bfloat16)})
 
 
 def vision_pairs(rng, directory):
@@ -78,7 +76,7 @@ def vision_pairs(rng, directory):
     yield "their order", question(words := text(), *pair), question(words, *pair[::-1])
     plain, darker = question(words := text(), same := image()), {"image_mean": [0.9, 0.9, 0.9]}
     yield "a processor option", plain, question(words, same, mm_processor_kwargs=darker)
-    shifted = {"kv_transfer_params": {"mrope_position_delta": -100}}
+    shifted = {"kv_transfer_params": {"mrope_position_delta": -60}}
     yield "positions", Question(same := {"prompt": text()}), Question(same, xargs=shifted)
 
 

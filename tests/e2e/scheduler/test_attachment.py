@@ -24,6 +24,7 @@ from vllm_ascend_cache.settings import SettingError
 
 OPT_IN_SCHEDULERS = {
     "0.23": "vllm_ascend.core.scheduler_dynamic_batch.SchedulerDynamicBatch",
+    "0.30": "vllm_ascend.core.batch_job_aware_scheduler.BatchJobAwareScheduler",
     "0.35": "vllm_ascend.core.batch_job_aware_scheduler.BatchJobAwareScheduler",
 }
 
@@ -52,7 +53,7 @@ def test_the_mixin_goes_over_a_scheduler_that_vllm_ascend_names_later():
     assert (mixin, f"{base.__module__}.{base.__name__}") == (BlockManagerMixin, OPT_IN_SCHEDULERS[LINE])
 
 
-@pytest.mark.line("0.35")
+@pytest.mark.line("0.30", "0.35")
 def test_a_waiting_queue_of_vllm_ascends_own_is_served_and_counted():
     rig = CheckedRig(40, scheduler_cls=OPT_IN_SCHEDULERS[LINE], max_num_seqs=2)
     requests = [rig.add(prompt(2), 4) for _ in range(5)]

@@ -21,6 +21,7 @@ def new_scheduler(request):
         config = SimpleNamespace(
             scheduler_config=SimpleNamespace(scheduler_reserve_full_isl=True),
             observability_config=SimpleNamespace(),
+            parallel_config=SimpleNamespace(data_parallel_index=0),
             kv_transfer_config=None,
         )
         mixin = import_module("vllm_ascend_cache.adapters.scheduler.block_manager").BlockManagerMixin

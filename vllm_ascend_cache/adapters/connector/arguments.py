@@ -2,8 +2,8 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
@@ -30,7 +30,7 @@ def is_ours(config: "VllmConfig") -> bool:
 
 
 def keep_embedding_inputs_off() -> None:
-    """0.35 switches on --enable-mm-embeds for any connector that loads. That trusts clients, and ours has no need."""
+    """From 0.30 on, a connector that loads switches on --enable-mm-embeds. That trusts clients; ours has no need."""
     from vllm.config import VllmConfig
 
     if not compat.is_0_23():
@@ -48,15 +48,6 @@ def _blind_to_ours(resolve: Callable[["VllmConfig"], None]) -> Callable[["VllmCo
 def hiding_ours(config: "VllmConfig") -> AbstractContextManager[None]:
     """Within this, `config` shows any connector but ours."""
     return overridden(config, "kv_transfer_config", None if is_ours(config) else config.kv_transfer_config)
-
-
-@contextmanager
-def translated(arguments: "EngineArgs", line: str) -> Iterator[None]:
-    """For as long as vLLM reads `arguments`. Left in place, its flag would select the connector for CUDA."""
-    with ExitStack() as stack:
-        for name, value in _changes(arguments, line).items():
-            stack.enter_context(overridden(arguments, name, value))
-        yield
 
 
 def configure(config: "VllmConfig", has_worker: bool, has_scheduler: bool) -> tuple[list[str], list[str]]:
@@ -77,16 +68,19 @@ def configure(config: "VllmConfig", has_worker: bool, has_scheduler: bool) -> tu
         and not compat.is_0_23()
         and config.cache_config.prefix_cache_retention_interval == 0
     ):
-        # By default 0.35 offers only the state at a prompt's end, and none from which an answer could be resumed.
+        # By default vLLM offers only the state at a prompt's end, and none from which an answer could be resumed.
         config.cache_config.prefix_cache_retention_interval = None
     if is_rc_device():
         logger.warning("This device shares the host's RAM, so only a disk or a store adds to the KV cache's capacity.")
+    options = config.kv_transfer_config.kv_connector_extra_config
+    options["host_bytes"] //= max(1, config.parallel_config.data_parallel_size_local)
     if lower:
-        config.kv_transfer_config.kv_connector_extra_config["stamps"] = namespace.stamps_before_loading(config)
+        options["stamps"] = namespace.stamps_before_loading(config)
     return [f"KV tiers ({', '.join(['host', *lower])})"], []
 
 
-def _changes(arguments: "EngineArgs", line: str) -> dict[str, Any]:
+def changes(arguments: "EngineArgs", line: str) -> dict[str, Any]:
+    """For as long as vLLM reads `arguments`. Left in place, its flag would select the connector for CUDA."""
     from vllm.config import KVTransferConfig
 
     options, size = settings.current(), arguments.kv_offloading_size
@@ -127,11 +121,12 @@ def _unproven(config: "VllmConfig", is_persistent: bool) -> dict[str, bool]:
     """What our tests have not shown to give right answers with tiers, and whether it is on."""
     parallel, cache, model = config.parallel_config, config.cache_config, config.model_config
     method = config.speculative_config and config.speculative_config.method
-    sizes = ("pipeline_parallel", "data_parallel", "decode_context_parallel", "prefill_context_parallel")
+    sizes = ("pipeline_parallel", "decode_context_parallel", "prefill_context_parallel")
     backend, algorithm = parallel.distributed_executor_backend, cache.prefix_caching_hash_algo
     mode = compat.mamba_cache_mode(cache)
     return {
         **{f"--{size.replace('_', '-')}-size above 1": getattr(parallel, f"{size}_size") > 1 for size in sizes},
+        "--data-parallel-backend ray": parallel.data_parallel_backend == "ray",
         "--nnodes above 1": parallel.nnodes > 1,
         f"--distributed-executor-backend {backend}": backend not in ("uni", "mp"),
         "--no-enable-prefix-caching": not cache.enable_prefix_caching,

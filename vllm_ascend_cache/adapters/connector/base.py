@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from typing_extensions import override
+from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import OffloadingConnectorMetadata
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import OffloadingConnector
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks
@@ -68,9 +69,14 @@ class Connector(OffloadingConnector):
     scheduler_side: SchedulerSide | None = None
     worker_side: WorkerSide | None = None
 
+    @classmethod
+    @override
+    def get_required_kvcache_layout(cls, vllm_config: VllmConfig) -> None:
+        return None
+
     def group_kinds(self) -> list[str]:
         """For each group of layers: "attention" for full attention, "state" for a recurrent one, or its own name."""
-        raise NotImplementedError
+        return list(map(compat.kind_of_group, self._kv_cache_config.kv_cache_groups))
 
     def use_transfers(self, side: WorkerSide) -> None:
         """Have vLLM's worker half send its jobs there."""

@@ -55,7 +55,7 @@ def describe(
         ],
         "ranks": num_ranks,
         "block layout": [cache.block_size, tensors],
-        "release": versions.versions(),
+        "release": versions.builds(),
         "block hashes": [cache.prefix_caching_hash_algo, os.getenv("PYTHONHASHSEED")],
     }
     has_changed = stamps_before_loading(config) != config.kv_transfer_config.kv_connector_extra_config["stamps"]
@@ -81,7 +81,7 @@ def processor_namespace(config: "VllmConfig", version: int) -> bytes:
         values(model.multimodal_config, keyed_options.MEDIA),
         *([unusual] if unusual else []),
     ]
-    releases = [version, versions.versions(), metadata.version("transformers")]
+    releases = [version, versions.builds(), metadata.version("transformers")]
     return namespace_of(
         {"processor": _text([files, _without_provenance(model.hf_config.to_dict()), options, releases])}
     )

@@ -49,18 +49,20 @@ def _mixins(has_tiers: bool) -> tuple[type, ...]:
     from vllm_ascend_cache.adapters.scheduler.encoder_keys import EncoderKeysMixin
     from vllm_ascend_cache.adapters.scheduler.lora import LoRAKeysMixin
     from vllm_ascend_cache.adapters.scheduler.parking import OldParkingMixin, ParkingMixin
-    from vllm_ascend_cache.adapters.v0_23.restores import RestoreFixes
-    from vllm_ascend_cache.adapters.v0_23.scheduler import SchedulerFixes
-    from vllm_ascend_cache.adapters.v0_35.scheduler import DraftPaddingFix
+    from vllm_ascend_cache.adapters.v0_23.restores import RestoreFixesBefore030, RestoreFixesBefore035
+    from vllm_ascend_cache.adapters.v0_23.scheduler import FixesBefore030, FixesBefore035
+    from vllm_ascend_cache.adapters.v0_30.scheduler import DraftPaddingFix
 
-    is_0_23 = compat.is_0_23()
+    is_0_23, is_before_0_35 = compat.is_0_23(), compat.is_before_0_35()
     mixins = {
         TieredScheduler: has_tiers,
-        RestoreFixes: has_tiers and is_0_23,
+        RestoreFixesBefore030: has_tiers and is_0_23,
+        RestoreFixesBefore035: has_tiers and is_before_0_35,
         LoRAKeysMixin: True,
         EncoderKeysMixin: True,
-        OldParkingMixin if is_0_23 else ParkingMixin: True,
-        SchedulerFixes if is_0_23 else DraftPaddingFix: True,
+        OldParkingMixin if is_before_0_35 else ParkingMixin: True,
+        FixesBefore030 if is_0_23 else DraftPaddingFix: True,
+        FixesBefore035: is_before_0_35,
         BlockManagerMixin: True,
     }
     return tuple(mixin for mixin, applies in mixins.items() if applies)

@@ -1,1 +1,1 @@
-"""vLLM 0.23 with vllm-ascend 0.23."""
+"""Release line 0.23. Line 0.30 has the same generation of model runner and scheduler, and shares much of this."""

@@ -5,9 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import asdict
 
 from typing_extensions import override
-from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorStats
-from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheSpec, MambaSpec
 from vllm.v1.kv_offload.base import GPULoadStoreSpec, OffloadingSpec, ReqContext
 from vllm.v1.kv_offload.worker.worker import OffloadingHandler, TransferResult, TransferSpec
 
@@ -22,15 +20,6 @@ from vllm_ascend_cache.kv_offload.layout import Key
 @patches.checked
 class AscendCacheConnector(base.Connector):
     prefer_cross_layer_blocks = False
-
-    @classmethod
-    @override
-    def get_required_kvcache_layout(cls, vllm_config: VllmConfig) -> None:
-        return None
-
-    @override
-    def group_kinds(self) -> list[str]:
-        return [_kind_of(group.kv_cache_spec) for group in self._kv_cache_config.kv_cache_groups]
 
     @override
     def use_transfers(self, side: WorkerSide) -> None:
@@ -52,12 +41,6 @@ class AscendCacheConnector(base.Connector):
 
     def has_pending_push_work(self) -> bool:
         return bool(compat.transfer_jobs(self.connector_scheduler))
-
-
-def _kind_of(spec: KVCacheSpec) -> str:
-    if type(spec) is FullAttentionSpec:
-        return "attention"
-    return "state" if isinstance(spec, MambaSpec) else type(spec).__name__
 
 
 @patches.checked

@@ -1,4 +1,4 @@
-"""A token with no adapter has the index -1, which this line's LoRA operators take for the last adapter's."""
+"""A token with no adapter has the index -1, which LoRA operators before 0.35 take for the last adapter's."""
 
 from typing import Any
 

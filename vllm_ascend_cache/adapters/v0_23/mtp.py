@@ -1,4 +1,4 @@
-"""Fixes for MTP on this line's 310P model runner. Each has a test that fails once upstream no longer needs it."""
+"""Fixes for MTP on the V1 310P model runner. Each has a test that fails once upstream no longer needs it."""
 
 from copy import copy
 from typing import TYPE_CHECKING, Any
@@ -7,28 +7,31 @@ import torch
 from typing_extensions import override
 from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.kv_cache_interface import KVCacheConfig
-from vllm_ascend._310p.model_runner_310p import NPUModelRunner310
 from vllm_ascend.spec_decode.llm_base_proposer import AscendSpecDecodeBaseProposer
 
-from vllm_ascend_cache.adapters import patches
+from vllm_ascend_cache.adapters import compat, patches
 from vllm_ascend_cache.adapters.patches import overridden
 
 if TYPE_CHECKING:
+    from vllm_ascend._310p.model_runner_310p import NPUModelRunner310 as _Runner
     from vllm_ascend.spec_decode.llm_base_proposer import AscendSpecDecodeBaseProposer as _Proposer
 else:
-    _Proposer = object
+    _Runner = _Proposer = object
 
 
-class RunnerFixes(NPUModelRunner310):
-    """With async scheduling, counts of accepted drafts land in the runner's buffer, and stock reads the batch's."""
-
+class DrafterFixes(_Runner):
     @override
-    def initialize_kv_cache(self, kv_cache_config: KVCacheConfig) -> None:
-        super().initialize_kv_cache(kv_cache_config)
+    def initialize_kv_cache(self, kv_cache_config: KVCacheConfig, *args: Any, **kwargs: Any) -> None:
+        super().initialize_kv_cache(kv_cache_config, *args, **kwargs)
         if isinstance(drafter := self.drafter, AscendSpecDecodeBaseProposer):
             # Stock assumes 128 tokens. Heads of 256 have 64, so every draft but the first went to the wrong KV slot.
             patches.replace(drafter, "kernel_block_size", self.input_batch.block_table[drafter.kv_cache_gid].block_size)
-            patches.recast(drafter, patches.with_mixins(drafter.__class__, _DrafterFixes))
+            if compat.is_0_23():
+                patches.recast(drafter, patches.with_mixins(drafter.__class__, _RejectedDraftsFix))
+
+
+class AcceptedCountFixes(_Runner):
+    """With async scheduling, counts of accepted drafts land in the runner's buffer, and 0.23.0 reads the batch's."""
 
     @override
     def _prepare_inputs(self, *args: Any, **kwargs: Any) -> object:
@@ -48,7 +51,7 @@ class RunnerFixes(NPUModelRunner310):
             return super()._update_states_after_model_execute(*args, **kwargs)
 
 
-class _DrafterFixes(_Proposer):
+class _RejectedDraftsFix(_Proposer):
     """Stock counts rejected drafts in the context of every draft but the first, and so reads unwritten slots."""
 
     _num_rejected: torch.Tensor | None = None

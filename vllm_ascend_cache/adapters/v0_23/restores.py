@@ -1,4 +1,4 @@
-"""What this line's scheduler gets wrong about requests that a connector loads, and 0.35's gets right."""
+"""What this line's scheduler gets wrong about requests that a connector loads, and a later one's gets right."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -18,12 +18,9 @@ else:
     _Scheduler = object
 
 
-class RestoreFixes(_Scheduler):
+class RestoreFixesBefore030(_Scheduler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._loaded: list[Request] = []
-        # Those of them that this step has yet to come to.
-        self._next_loaded: list[Request] = []
         self._allocate_computed_blocks = patches.replace(
             self.kv_cache_manager.coordinator, "allocate_new_computed_blocks", self._touch_then_allocate
         )
@@ -31,6 +28,26 @@ class RestoreFixes(_Scheduler):
             # vllm-ascend sets it on a prefill instance, for connectors that cannot send a preempted request's blocks.
             # Ours can, and without preemption a full pool never drains.
             patches.replace(self, "_disable_preemption", False)
+
+    def _touch_then_allocate(self, new_computed_blocks: Sequence[Sequence[KVCacheBlock]], **kwargs: Any) -> None:
+        """Stock goes group by group, so the blocks for one group's load could be another group's idle hits."""
+        pool, groups = self.kv_cache_manager.block_pool, self.kv_cache_manager.coordinator.single_type_managers
+        later_groups = zip(groups[1:], new_computed_blocks[1:], strict=True)
+        # A load replaces the states that the device hit.
+        hits = [block for group, table in later_groups if not holds_state(group) for block in table]
+        if not kwargs["num_external_computed_tokens"] or not hits:
+            return self._allocate_computed_blocks(new_computed_blocks=new_computed_blocks, **kwargs)
+        pool.touch(hits)
+        self._allocate_computed_blocks(new_computed_blocks=new_computed_blocks, **kwargs)
+        return pool.free_blocks(hits)
+
+
+class RestoreFixesBefore035(_Scheduler):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._loaded: list[Request] = []
+        # Those of them that this step has yet to come to.
+        self._next_loaded: list[Request] = []
 
     @override
     def schedule(self, *args: Any, **kwargs: Any) -> object:
@@ -55,18 +72,6 @@ class RestoreFixes(_Scheduler):
         if request.status is RequestStatus.WAITING_FOR_REMOTE_KVS:
             return request.request_id in self.finished_recving_kv_req_ids
         return request.num_computed_tokens > 0 and request.status in (RequestStatus.WAITING, RequestStatus.PREEMPTED)
-
-    def _touch_then_allocate(self, new_computed_blocks: Sequence[Sequence[KVCacheBlock]], **kwargs: Any) -> None:
-        """Stock goes group by group, so the blocks for one group's load could be another group's idle hits."""
-        pool, groups = self.kv_cache_manager.block_pool, self.kv_cache_manager.coordinator.single_type_managers
-        later_groups = zip(groups[1:], new_computed_blocks[1:], strict=True)
-        # A load replaces the states that the device hit.
-        hits = [block for group, table in later_groups if not holds_state(group) for block in table]
-        if not kwargs["num_external_computed_tokens"] or not hits:
-            return self._allocate_computed_blocks(new_computed_blocks=new_computed_blocks, **kwargs)
-        pool.touch(hits)
-        self._allocate_computed_blocks(new_computed_blocks=new_computed_blocks, **kwargs)
-        return pool.free_blocks(hits)
 
 
 class _LoadedFirst:

@@ -1,7 +1,6 @@
 """The stock 310P model runner, telling our sampler where each row stands."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,11 +8,10 @@ from typing_extensions import override
 from vllm.sampling_params import SamplingType
 from vllm.sequence import IntermediateTensors
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
-from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import ModelRunnerOutput, SamplerOutput
 from vllm.v1.spec_decode.metadata import SpecDecodeMetadata
 from vllm.v1.worker.gpu_input_batch import CachedRequestState
-from vllm_ascend.ascend_config import get_ascend_config
+from vllm_ascend._310p.model_runner_310p import NPUModelRunner310
 
 from vllm_ascend_cache.adapters import patches
 from vllm_ascend_cache.adapters.connector.arguments import hiding_ours
@@ -21,20 +19,13 @@ from vllm_ascend_cache.adapters.multimodal.encoder import EncodingRunner, Schedu
 from vllm_ascend_cache.adapters.patches import overridden
 from vllm_ascend_cache.adapters.sampling import Sampling, core_for, seed_new_requests, seeds_for
 from vllm_ascend_cache.adapters.v0_23.lora import keep_base_model_tokens_apart
-from vllm_ascend_cache.adapters.v0_23.mtp import RunnerFixes
+from vllm_ascend_cache.adapters.v0_23.mtp import DrafterFixes
 from vllm_ascend_cache.adapters.v0_23.sampler import Sampler
 from vllm_ascend_cache.adapters.weights import WatchedRunner
 
 
-@contextmanager
-def _whole_vocabulary() -> Iterator[None]:
-    # Looked up in each call, because loading a drafter replaces the object.
-    with overridden(get_ascend_config(), "enable_reduce_sample", False):
-        yield
-
-
 @patches.checked
-class ModelRunner(EncodingRunner, WatchedRunner, RunnerFixes):
+class ModelRunner(EncodingRunner, WatchedRunner, DrafterFixes, NPUModelRunner310):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.sampler = Sampler(core_for(self.vllm_config))
@@ -45,15 +36,12 @@ class ModelRunner(EncodingRunner, WatchedRunner, RunnerFixes):
         if self.lora_config:
             keep_base_model_tokens_apart()
         super().load_model(*args, **kwargs)
-        if self.ascend_config.enable_reduce_sample and not self.is_pooling_model:
-            # Grammars, penalties and logprobs all index the whole vocabulary. The drafter keeps its shards.
-            patches.wrap(self.get_model(), "compute_logits", _whole_vocabulary())
 
     @override
-    def initialize_kv_cache_tensors(self, kv_cache_config: KVCacheConfig) -> dict[str, torch.Tensor]:
+    def initialize_kv_cache_tensors(self, *args: Any, **kwargs: Any) -> dict[str, torch.Tensor]:
         # Stock refuses every connector here.
         with hiding_ours(self.vllm_config):
-            return super().initialize_kv_cache_tensors(kv_cache_config)
+            return super().initialize_kv_cache_tensors(*args, **kwargs)
 
     @override
     def execute_model(self, *args: Any, **kwargs: Any) -> ModelRunnerOutput | IntermediateTensors | None:

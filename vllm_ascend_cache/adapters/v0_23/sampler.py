@@ -1,10 +1,9 @@
-"""The 310P sampler of release line 0.23, over our core."""
+"""The 310P sampler of release lines 0.23 and 0.30, over our core."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, partial, reduce
 from itertools import islice
-from typing import Any
 
 import numpy as np
 import torch
@@ -86,10 +85,6 @@ class Sampler(AscendSampler310):
     def gather_logprobs(logprobs: torch.Tensor, num_logprobs: int, token_ids: torch.Tensor) -> LogprobsTensors:
         """The runner calls this for prompts, with values that are log-probabilities already."""
         return LogprobsTensors(*prompt_logprobs(logprobs, token_ids, num_logprobs, "raw_logits"))
-
-    @override
-    def do_async_exponential(self, *args: Any, **kwargs: Any) -> None:
-        """`enable_async_exponential` would make noise for the whole vocabulary, which nothing reads."""
 
 
 def _needed(processors: Sequence[LogitsProcessor]) -> list[LogitsProcessor]:

@@ -1,4 +1,4 @@
-"""What this line's scheduler gets wrong and 0.35's gets right."""
+"""What this line's scheduler gets wrong and a later one's gets right."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -36,17 +36,25 @@ def count_states_exactly(group: MambaManager) -> None:
     count = patches.replace(group, "get_num_blocks_to_allocate", get_num_blocks_to_allocate)
 
 
-class SchedulerFixes(_Scheduler):
-    _may_end_early: Sequence[Request] = ()
-    # Those that a reset preempted in mid-step, and the first step that was scheduled after it.
-    _interrupted: frozenset[str] = frozenset()
-    _first_fresh_step: SchedulerOutput | None = None
-
+class FixesBefore035(_Scheduler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         for group in self.kv_cache_manager.coordinator.single_type_managers:
             if holds_state(group) and group.mamba_cache_mode == "align":
                 count_states_exactly(group)
+
+    @override
+    def _update_request_as_session(self, session: Request, update: StreamingUpdate) -> None:
+        """More input takes the place of the last sampled token, which may have been hashed already."""
+        del session.block_hashes[session.num_computed_tokens // self.kv_cache_manager.block_pool.hash_block_size :]
+        super()._update_request_as_session(session, update)
+
+
+class FixesBefore030(_Scheduler):
+    _may_end_early: Sequence[Request] = ()
+    # Those that a reset preempted in mid-step, and the first step that was scheduled after it.
+    _interrupted: frozenset[str] = frozenset()
+    _first_fresh_step: SchedulerOutput | None = None
 
     @override
     def add_request(self, request: Request) -> None:
@@ -91,12 +99,6 @@ class SchedulerFixes(_Scheduler):
             for request in self._may_end_early:
                 stack.enter_context(overridden(request.sampling_params, "min_tokens", 0))
             return super().update_from_output(step, output)
-
-    @override
-    def _update_request_as_session(self, session: Request, update: StreamingUpdate) -> None:
-        """More input takes the place of the last sampled token, which may have been hashed already."""
-        del session.block_hashes[session.num_computed_tokens // self.kv_cache_manager.block_pool.hash_block_size :]
-        super()._update_request_as_session(session, update)
 
     @override
     def _mamba_block_aligned_split(self, request: Request, num_new_tokens: int, *num_hit_tokens: int) -> int:

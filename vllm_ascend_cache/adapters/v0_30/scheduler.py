@@ -1,4 +1,4 @@
-"""What this line's scheduler does that its 310P model runner gets wrong."""
+"""What the scheduler does from this line on, and the 310P model runners get wrong."""
 
 from typing import TYPE_CHECKING, Any
 
