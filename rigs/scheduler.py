@@ -79,9 +79,13 @@ def _kv_cache_config(num_blocks: int, block_size: int, layout: str, num_drafts: 
         ]
     layers = [kinds[kind] for kind in order]
     if IS_BEFORE_0_35:
-        return kv.KVCacheConfig(num_blocks, [], [kv.KVCacheGroupSpec([f"l{i}"], one) for i, one in enumerate(layers)])
-    groups = [kv.KVCacheGroup.from_layers({f"l{i}": one}) for i, one in enumerate(layers)]
-    return kv.KVCacheConfig(num_blocks, [], groups, config.cache_config.prefix_cache_retention_interval)
+        groups = [kv.KVCacheGroupSpec([f"l{i}"], one) for i, one in enumerate(layers)]
+    else:
+        groups = [kv.KVCacheGroup.from_layers({f"l{i}": one}) for i, one in enumerate(layers)]
+    if LINE == "0.23":
+        return kv.KVCacheConfig(num_blocks, [], groups)
+    interval = None if layout == "dense" else config.cache_config.prefix_cache_retention_interval
+    return kv.KVCacheConfig(num_blocks, [], groups, prefix_cache_retention_interval=interval)
 
 
 class Rig:

@@ -24,7 +24,7 @@ def mode(request):
 @pytest.fixture(scope="module")
 def engine(mode, lookup_model, tmp_path_factory):
     options = dict(logprobs_mode=mode, max_logprobs=-1, max_num_batched_tokens=160, skip_tokenizer_init=True)
-    if harness.LINE == "0.23":
+    if harness.LINE != "0.35":
         options["logits_processors"] = ["tests.e2e.processors:Force", "tests.e2e.processors:Sharpen"]
     env = {"NPU_STANDIN_SATURATE": "1"} if mode == "raw_logits" else {}
     with harness.engine(lookup_model, tmp_path_factory.mktemp(mode), env, **options) as running:
@@ -85,7 +85,7 @@ def test_named_tokens_are_scored_at_each_prompt_position(engine, mode):
     np.testing.assert_allclose(output.prompt_token_id_logprobs, expected, atol=1e-4)
 
 
-@pytest.mark.line("0.23")
+@pytest.mark.line("0.23", "0.30")
 def test_custom_processors_run_on_their_side_of_the_temperature(engine):
     options = [dict(seed=1, max_tokens=9, extra_args=extra) for extra in (dict(force=77), dict(sharpen=4))]
     assert engine.tokens([[5], [5]], options) == [[77] * 9, lookup.answer([5], options[1] | dict(temperature=0.25))]

@@ -33,7 +33,7 @@ def assert_every_length_of_rollback_occurred(engine):
     scope="class",
     params=[
         pytest.param(("hybrid_lookup", mtp(3, async_scheduling=True)), id="mtp_async"),
-        pytest.param(("lookup", dict(speculative_config=NGRAM)), id="ngram", marks=pytest.mark.line("0.23")),
+        pytest.param(("lookup", dict(speculative_config=NGRAM)), id="ngram", marks=pytest.mark.line("0.23", "0.30")),
         pytest.param(("hybrid_lookup", mtp(1, async_scheduling=False)), id="mtp_sync", marks=pytest.mark.full),
         pytest.param(("hybrid_lookup", mtp(2, tensor_parallel_size=2)), id="mtp_two_ranks", marks=pytest.mark.full),
         pytest.param(
@@ -60,8 +60,8 @@ class TestEqualLogits:
         assert engine.tokens(prompts, options) == lookup.answers(prompts, options)
 
     def test_every_option_sees_the_drafts_before_it(self, engine):
-        # On 0.23 vLLM itself refuses these two with speculation.
-        requests = workloads.every_option(with_bias_and_min_p=harness.LINE != "0.23")
+        # Before 0.35, vLLM itself refuses these two with speculation.
+        requests = workloads.every_option(with_bias_and_min_p=harness.LINE == "0.35")
         assert engine.tokens(*requests) == lookup.answers(*requests)
         assert_every_length_of_rollback_occurred(engine)
 
@@ -115,7 +115,7 @@ def test_mtp_with_prefix_caching_keeps_a_hybrid_models_state_right(hybrid_model,
     with harness.engine(hybrid_model, tmp_path, **options) as engine:
         (cold, _), (warm, cached) = greedy(engine, prompts), greedy(engine, prompts)
         assert cold == warm == expected and any(cached)
-        assert harness.LINE != "0.23" or engine.probe("kernel_block_sizes") == [[64, 64]]
+        assert harness.LINE == "0.35" or engine.probe("kernel_block_sizes") == [[64, 64]]
         assert_every_length_of_rollback_occurred(engine)
 
 

@@ -37,7 +37,7 @@ def test_a_prompt_is_computed_once(request, name, ranks, tmp_path):
 
 
 @pytest.mark.full
-@pytest.mark.line("0.23")
+@pytest.mark.line("0.23", "0.30")
 def test_n_gram_drafts_leave_right_blocks(dense_model, tmp_path):
     """The second block ends within the answer, where drafts were rejected."""
     tokens, options = prompt(5) * 48, MODELS["dense"] | dict(kv_offloading_size=0.05, speculative_config=NGRAM)

@@ -59,9 +59,10 @@ def test_the_guard_stays_for_other_connectors(configure):
     from importlib import import_module
 
     config, _ = configure(kv_transfer_config=KVTransferConfig("ExampleConnector", kv_role="kv_both"))
-    runner = import_module(f"vllm_ascend_cache.adapters.v{LINE.replace('.', '_')}.runner").ModelRunner
+    import_module("vllm_ascend.ops")  # As a worker does first. The runners' imports are circular otherwise.
+    runner = import_module(f"vllm_ascend_cache.adapters.{'v0_35' if LINE == '0.35' else 'v0_23'}.runner").ModelRunner
     with pytest.raises(Exception, match="KV cache transfer is not supported"):
-        if LINE == "0.23":
+        if LINE != "0.35":
             instance = object.__new__(runner)
             instance.vllm_config = config
             instance.initialize_kv_cache_tensors(None)

@@ -130,7 +130,7 @@ def test_a_vision_model_with_no_flag_has_nothing_newly_keyed(configured, vision_
     assert keyed_options.unusual_for_kv(configured(vision_model, skip_tokenizer_init=False)) == {}
 
 
-@pytest.mark.line("0.35")
+@pytest.mark.line("0.30", "0.35")
 def test_media_options_count_where_they_differ_from_what_the_model_gets_with_no_flag(configured, vision_model):
     def keys(**options):
         config = configured(vision_model, skip_tokenizer_init=False, **options)

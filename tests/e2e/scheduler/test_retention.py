@@ -4,6 +4,7 @@ import time
 
 import pytest
 
+from rigs.scheduler import ATTENTION, LAYOUTS
 from tests.e2e.scheduler.support import BLOCK, CheckedRig, flood, prompt, stats
 from vllm_ascend_cache.eviction import POLICIES
 
@@ -134,10 +135,11 @@ def test_a_second_copy_of_a_block_goes_before_any_other():
     assert rig.serve([*exact, 1]) == 3 * BLOCK
 
 
+@pytest.mark.parametrize("layout", ["hybrid", "hybrid-states-first"])
 @pytest.mark.parametrize("policy", POLICIES)
-def test_a_state_lives_as_long_as_its_prefix_and_no_longer(policy):
+def test_a_state_lives_as_long_as_its_prefix_and_no_longer(policy, layout):
     """The state is freed when decoding moves on, long before the attention blocks are."""
-    rig, tokens = CheckedRig(POOL, layout="hybrid", options={"retention_policy": policy}), prompt(4)
+    rig, tokens = CheckedRig(POOL, layout=layout, options={"retention_policy": policy}), prompt(4)
     request = rig.add(tokens, 8 * BLOCK)
     while not request.is_finished():
         rig.add(prompt(1))
@@ -146,7 +148,8 @@ def test_a_state_lives_as_long_as_its_prefix_and_no_longer(policy):
     rig.drain()
     assert rig.serve(tokens) == 4 * BLOCK
 
-    *state_groups, attention_group = range(rig.manager.num_kv_cache_groups)
+    attention_group = LAYOUTS[layout].index(ATTENTION)
+    state_groups = set(range(rig.manager.num_kv_cache_groups)) - {attention_group}
     last_block = request.block_hashes[3]
     while rig.pool.get_cached_block(last_block, [attention_group]):
         rig.pool.get_new_blocks(1)

@@ -25,8 +25,8 @@ class AscendCacheSpec(base.OffloadingSpec):
         return LookupManager()
 
     @override
-    def get_worker(self, side: WorkerSide) -> "TransferWorker":
-        return TransferWorker(side)
+    def get_worker(self, side: WorkerSide) -> "_Worker":
+        return _Worker(side)
 
 
 @patches.checked
@@ -42,6 +42,17 @@ class TransferWorker(base.OffloadingWorker):
         self.side = side
 
     @override
+    def get_finished(self) -> list[base.TransferResult]:
+        return [base.TransferResult(job, True, size, seconds) for job, _, size, seconds in self.side.take_finished()]
+
+    @override
+    def wait(self, job_ids: Collection[int]) -> None:
+        self.side.transfers.wait(job_ids)
+
+
+@patches.checked
+class _Worker(TransferWorker):
+    @override
     def submit_store(self, job_id: int, src_spec: "base.GPULoadStoreSpec", dst_spec: Slots) -> bool:
         self.side.transfers.store(job_id, dst_spec.paired_with(src_spec.block_ids))
         return True
@@ -50,11 +61,3 @@ class TransferWorker(base.OffloadingWorker):
     def submit_load(self, job_id: int, src_spec: Slots, dst_spec: "base.GPULoadStoreSpec") -> bool:
         self.side.transfers.load(job_id, src_spec.paired_with(dst_spec.block_ids))
         return True
-
-    @override
-    def get_finished(self) -> list[base.TransferResult]:
-        return [base.TransferResult(job, True, size, seconds) for job, _, size, seconds in self.side.take_finished()]
-
-    @override
-    def wait(self, job_ids: Collection[int]) -> None:
-        self.side.transfers.wait(job_ids)
