@@ -46,7 +46,7 @@ PRIVATE_NAMES = (
     Private("vllm.v1.structured_output:StructuredOutputManager", "_create_grammar", _ONLY_0_23),
     Private("vllm.sampling_params:StructuredOutputsParams", "_backend", _ONLY_0_23),
     Private(_SCHEDULER, "_free_request _preempt_request _inflight_prefills _update_from_kv_xfer_finished"),
-    Private(_SCHEDULER, "_mamba_block_aligned_split", _ONLY_0_23),
+    Private(_SCHEDULER, "_mamba_block_aligned_split", _OLD),
     Private(
         _SCHEDULER,
         "_is_blocked_waiting_status _select_waiting_queue_for_scheduling _try_promote_blocked_waiting_request "

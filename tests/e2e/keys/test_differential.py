@@ -74,8 +74,8 @@ def vision_pairs(rng, directory):
     yield "the first of two", question(words := text(), image(), last := image()), question(words, image(), last)
     pair = image(), image()
     yield "their order", question(words := text(), *pair), question(words, *pair[::-1])
-    plain, darker = question(words := text(), same := image()), {"image_mean": [0.9, 0.9, 0.9]}
-    yield "a processor option", plain, question(words, same, mm_processor_kwargs=darker)
+    plain = question(words := text(), resized := media.image(rng.randrange(2**32), 100, 100, 3))
+    yield "a processor option", plain, question(words, resized, mm_processor_kwargs={"resample": 0})
     shifted = {"kv_transfer_params": {"mrope_position_delta": -60}}
     yield "positions", Question(same := {"prompt": text()}), Question(same, xargs=shifted)
 

@@ -25,6 +25,7 @@ from vllm.v1.request import Request
 from vllm_ascend_cache.adapters import compat
 from vllm_ascend_cache.adapters.connector.scheduler_side import SchedulerSide
 from vllm_ascend_cache.adapters.connector.worker_side import KVCaches, Rank, Slots, WorkerSide
+from vllm_ascend_cache.adapters.patches import overridden
 from vllm_ascend_cache.kv_offload.layout import Key, group_of
 from vllm_ascend_cache.settings import SettingError
 
@@ -136,7 +137,11 @@ class Connector(OffloadingConnector):
 
     @override
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> OffloadingConnectorMetadata:
-        meta = super().build_connector_meta(scheduler_output)
+        # After a forced reset, a request can be reported as preempted in the step that starts its load.
+        # 0.30 then fails an assertion. Such a request has no stores to flush.
+        preempted = scheduler_output.preempted_req_ids or set()
+        with overridden(scheduler_output, "preempted_req_ids", preempted - self.side.loading(preempted)):
+            meta = super().build_connector_meta(scheduler_output)
         if self.side.must_flush:
             self.side.must_flush = False
             earlier_jobs = set(compat.transfer_jobs(self.connector_scheduler)) - {*meta.load_jobs, *meta.store_jobs}

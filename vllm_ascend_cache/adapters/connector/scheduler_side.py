@@ -76,6 +76,9 @@ class SchedulerSide:
         """Whether a lookup for this waiting request would only be put off again."""
         return request.request_id in self._behind_loads or self.requests[request.request_id].is_waiting
 
+    def loading(self, request_ids: set[str]) -> set[str]:
+        return {one for one in request_ids if one in self.requests and self.requests[one].is_loading}
+
     def wait_for_a_load(self, request: "Request") -> None:
         self._behind_loads.add(request.request_id)
 

@@ -51,13 +51,14 @@ def _mixins(has_tiers: bool) -> tuple[type, ...]:
     from vllm_ascend_cache.adapters.scheduler.parking import OldParkingMixin, ParkingMixin
     from vllm_ascend_cache.adapters.v0_23.restores import RestoreFixesBefore030, RestoreFixesBefore035
     from vllm_ascend_cache.adapters.v0_23.scheduler import FixesBefore030, FixesBefore035
-    from vllm_ascend_cache.adapters.v0_30.scheduler import DraftPaddingFix
+    from vllm_ascend_cache.adapters.v0_30.scheduler import DraftPaddingFix, StandaloneFix
 
     is_0_23, is_before_0_35 = compat.is_0_23(), compat.is_before_0_35()
     mixins = {
         TieredScheduler: has_tiers,
         RestoreFixesBefore030: has_tiers and is_0_23,
         RestoreFixesBefore035: has_tiers and is_before_0_35,
+        StandaloneFix: has_tiers and is_before_0_35 and not is_0_23,
         LoRAKeysMixin: True,
         EncoderKeysMixin: True,
         OldParkingMixin if is_before_0_35 else ParkingMixin: True,

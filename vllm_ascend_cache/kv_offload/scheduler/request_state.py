@@ -44,9 +44,13 @@ class RequestTierState:
         return self._prefetch.held if self._prefetch else {}
 
     @property
+    def is_loading(self) -> bool:
+        return self._prefetch is not None and self._prefetch.is_loading
+
+    @property
     def is_copying(self) -> bool:
         """To or from the device."""
-        return bool(self._storing) or self._is_loading
+        return bool(self._storing) or self.is_loading
 
     @property
     def is_waiting(self) -> bool:
@@ -165,10 +169,6 @@ class RequestTierState:
     @property
     def _is_current(self) -> bool:
         return self._generation == self._tiers.generation
-
-    @property
-    def _is_loading(self) -> bool:
-        return self._prefetch is not None and self._prefetch.is_loading
 
     def _use(self, blocks: Sequence[HostBlock]) -> None:
         new = [block for block in blocks if self._used.get(block.key) is not block]
