@@ -5,7 +5,7 @@ LINES := 0.23 0.30 0.35
 CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/vllm-ascend-cache
 
 LINT_PACKAGES := ruff==0.17.8 mypy==2.5.0 import-linter==2.18
-OLD_TORCH_PACKAGES := torch==2.10.0 blake3 cachetools hypothesis matplotlib msgspec numpy prometheus-client psutil pydantic pytest rich scipy tqdm xxhash
+IMAGE_PACKAGES := torch==2.10.0 blake3 cachetools hypothesis matplotlib msgspec numpy prometheus-client psutil pydantic pytest pillow rich scipy tqdm xxhash
 
 # $(call venv,PACKAGES) names an environment that holds them, and $(call install,PACKAGES) builds it once.
 venv = $(CACHE)/$(shell echo '$(1)' | sha256sum | cut -c-12)
@@ -16,7 +16,8 @@ export PATH := $(PATH):$(CACHE)/servers/bin
 
 SELECT := not full
 E2E := $(addprefix e2e-,$(LINES))
-.PHONY: demo test test-full lint servers unit unit-torch-2.10 $(E2E)
+POST1 := e2e-0.23.post1
+.PHONY: demo test test-full lint servers unit unit-image $(E2E) $(POST1)
 
 demo:
 	@if npu-smi info 2>/dev/null | grep -q 310P; then \
@@ -27,10 +28,11 @@ demo:
 	fi
 
 test: servers
-	$(MAKE) --jobs=2 --keep-going --output-sync=target --no-print-directory lint unit $(E2E) SELECT='$(SELECT)'
+	$(MAKE) --jobs=3 --keep-going --output-sync=target --no-print-directory $(E2E) lint unit SELECT='$(SELECT)'
 
-test-full: unit-torch-2.10
+test-full: unit-image
 	$(MAKE) --no-print-directory test SELECT=
+	$(MAKE) --no-print-directory $(POST1) SELECT=
 
 lint:
 	@$(call install,$(LINT_PACKAGES))
@@ -46,10 +48,11 @@ unit: servers
 	TORCH_DEVICE_BACKEND_AUTOLOAD=0 simulator/run pytest -q tests/ut
 	simulator/run pytest -q tests/simulator tests/stores
 
-# The torch of the real 0.23 image.
-unit-torch-2.10:
-	@$(call install,$(OLD_TORCH_PACKAGES))
-	$(call venv,$(OLD_TORCH_PACKAGES))/bin/pytest -q tests/ut
+# The Python and the torch of the real 0.23 image.
+unit-image: PYTHON = "$$(scripts/find-python 3.12 $(CACHE))"
+unit-image:
+	@$(call install,$(IMAGE_PACKAGES))
+	$(call venv,$(IMAGE_PACKAGES))/bin/pytest -q tests/ut
 
-$(E2E): e2e-%: servers
+$(E2E) $(POST1): e2e-%: servers
 	simulator/run --line $* pytest -q --durations=10 -m '$(SELECT)' tests/e2e

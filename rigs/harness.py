@@ -17,6 +17,8 @@ import httpx
 from rigs.servers import free_port
 
 LINE = ".".join(version("vllm").split(".")[:2])
+# A later build of a line, in which some of its bugs are fixed.
+IS_POST_RELEASE = ".post" in version("vllm-ascend")
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TIMEOUT = 600
 ROOT = Path(__file__).parents[1]

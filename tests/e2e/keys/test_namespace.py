@@ -9,7 +9,7 @@ import transformers as hf
 from safetensors.torch import save_file
 
 from rigs.harness import LINE
-from vllm_ascend_cache.adapters import keyed_options, model_files
+from vllm_ascend_cache.adapters import keyed_options, model_files, versions
 from vllm_ascend_cache.adapters.connector import namespace
 from vllm_ascend_cache.storage.fingerprint import FileChanged
 
@@ -65,7 +65,9 @@ def differences(configured):
 
 
 @pytest.mark.line(*RELEASED)
-def test_a_released_namespace_is_unchanged(configured, model):
+def test_a_released_namespace_is_unchanged(configured, model, monkeypatch):
+    installed = {package: version.removesuffix(".post1") for package, version in versions.versions().items()}
+    monkeypatch.setattr(versions, "versions", lambda: installed)
     config = configured(model)
     assert namespace.namespace_of(namespace.describe(config, [["k", "v"]], 1, load(config))).hex() == RELEASED[LINE]
 

@@ -1,9 +1,10 @@
-"""Faults of 0.23's scheduler and drafter. A stock case that fails has been mended upstream, and our mend can go."""
+"""Bugs of 0.23's scheduler and drafter. A stock case that fails has been fixed upstream, and our fix can go."""
 
 import inspect
 
 import pytest
 
+from rigs.harness import IS_POST_RELEASE
 from tests.e2e.scheduler.support import BLOCK, CheckedRig, prompt
 
 pytestmark = pytest.mark.line("0.23")
@@ -31,10 +32,11 @@ def test_stock_still_ignores_a_stop_token_before_min_tokens():
     assert source.index("min_tokens") < source.index("eos_token_id")
 
 
-def test_stock_still_reads_the_batchs_counts_after_writing_the_runners():
+def test_stock_reads_the_batchs_counts_after_writing_the_runners_until_its_post_release():
     from vllm_ascend.patch.worker.patch_mamba_utils import _postprocess_mamba_align_gpu_cpu_fallback as postprocess
 
-    assert "num_accepted_tokens = input_batch.num_accepted_tokens_cpu" in inspect.getsource(postprocess)
+    has_bug = "num_accepted_tokens = input_batch.num_accepted_tokens_cpu" in inspect.getsource(postprocess)
+    assert has_bug != IS_POST_RELEASE
 
 
 def test_stock_still_counts_rejected_drafts_as_context():
