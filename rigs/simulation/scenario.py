@@ -187,6 +187,10 @@ class Scenario:
                 continue
             self._check_hit(engine, request)
             if request.is_finished():
+                # Each one fits the pool, so none may be ended for want of room.
+                assert (
+                    request.status is RequestStatus.FINISHED_ABORTED or request.num_output_tokens == request.max_tokens
+                )
                 del self._live[request]
                 self._index(request)
                 if promise := engine.kv_transfer_params.pop(request.request_id, None):

@@ -1,6 +1,7 @@
 """Random traffic, resets and storage faults, each run decided by one seed. rigs/simulation has the checks."""
 
 import logging
+import math
 from collections import Counter
 from contextlib import ExitStack
 from unittest import mock
@@ -11,6 +12,7 @@ from rigs.simulation.scenario import Hang, MissedHit, Scenario
 from rigs.simulation.worker import WrongKV
 from vllm_ascend_cache.adapters.connector.scheduler_mixin import TieredScheduler
 from vllm_ascend_cache.adapters.connector.scheduler_side import SchedulerSide
+from vllm_ascend_cache.adapters.scheduler import oversized
 from vllm_ascend_cache.adapters.scheduler.invalidation import Invalidator
 from vllm_ascend_cache.adapters.v0_23 import restores, scheduler
 from vllm_ascend_cache.kv_offload.io.lease import Lease
@@ -54,6 +56,10 @@ def test_a_seed_repeats_exactly():
 
 def no_stall_breaker():
     return mock.patch.object(TieredScheduler, "_end_stall", lambda *_: None)
+
+
+def no_giving_up():
+    return mock.patch.object(oversized, "_REFUSALS_TO_GIVE_UP", math.inf)
 
 
 def stock_order_of_loaded_requests():
@@ -104,7 +110,7 @@ FAULTS = [
     case(
         "a hybrid restore hangs",
         Hang,
-        [stock_count_of_states, no_stall_breaker],
+        [stock_count_of_states, no_stall_breaker, no_giving_up],
         lambda setup: is_tight(setup) and setup.layout == "hybrid",
         "0.23",
         "0.30",

@@ -212,3 +212,13 @@ def test_a_chunk_that_was_scheduled_and_never_computed_is_not_a_hit():
     # Once this stops failing, vLLM has the fix and `forget_uncomputed_blocks` can go.
     with pytest.raises(AssertionError, match="not its own"):
         preempt_in_the_step_that_scheduled_it(CheckedRig(9, stock=True, **setup))
+
+
+@pytest.mark.parametrize("async_scheduling", [False, True])
+def test_a_request_that_cannot_fit_the_whole_pool_ends_and_holds_up_nobody(async_scheduling, messages):
+    rig = CheckedRig(4, async_scheduling=async_scheduling)
+    requests = [rig.add(prompt(4)), rig.add(prompt(3), 3 * BLOCK), rig.add(prompt(1), 2)]
+    rig.drain(200)
+    assert [rig.finish_reasons[request.request_id] for request in requests] == ["error", "length", "length"]
+    assert [request.num_output_tokens for request in requests] == [0, BLOCK, 2]
+    assert sum("do not fit the KV cache" in message for message in messages) == 2

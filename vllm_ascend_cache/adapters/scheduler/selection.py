@@ -48,6 +48,7 @@ def _mixins(has_tiers: bool) -> tuple[type, ...]:
     from vllm_ascend_cache.adapters.scheduler.block_manager import BlockManagerMixin
     from vllm_ascend_cache.adapters.scheduler.encoder_keys import EncoderKeysMixin
     from vllm_ascend_cache.adapters.scheduler.lora import LoRAKeysMixin
+    from vllm_ascend_cache.adapters.scheduler.oversized import OversizedRequestsMixin
     from vllm_ascend_cache.adapters.scheduler.parking import OldParkingMixin, ParkingMixin
     from vllm_ascend_cache.adapters.v0_23.restores import RestoreFixesBefore030, RestoreFixesBefore035
     from vllm_ascend_cache.adapters.v0_23.scheduler import FixesBefore030, FixesBefore035
@@ -64,6 +65,7 @@ def _mixins(has_tiers: bool) -> tuple[type, ...]:
         OldParkingMixin if is_before_0_35 else ParkingMixin: True,
         FixesBefore030 if is_0_23 else DraftPaddingFix: True,
         FixesBefore035: is_before_0_35,
+        OversizedRequestsMixin: True,
         BlockManagerMixin: True,
     }
     return tuple(mixin for mixin, applies in mixins.items() if applies)

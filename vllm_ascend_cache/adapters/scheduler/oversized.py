@@ -1,0 +1,50 @@
+"""Ends a request that does not fit even an empty pool. Stock keeps it at the head of the queue for ever.
+
+vLLM's check at start-up lets that happen, since it counts the block that is only a placeholder.
+"""
+
+import logging
+from typing import TYPE_CHECKING
+
+from typing_extensions import override
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.request import RequestStatus
+
+if TYPE_CHECKING:
+    from vllm_ascend_cache.adapters.scheduler.block_manager import BlockManagerMixin as _Scheduler
+else:
+    _Scheduler = object
+
+logger = logging.getLogger("vllm.ascend_cache")
+
+# Enough for a restore, which can need more room, to have given way first.
+_REFUSALS_TO_GIVE_UP = 10
+
+
+class OversizedRequestsMixin(_Scheduler):
+    _num_refusals = 0
+
+    @override
+    def update_from_output(self, step: SchedulerOutput, output: ModelRunnerOutput) -> dict[int, EngineCoreOutputs]:
+        outputs = super().update_from_output(step, output)
+        request, pool = self.admission_gate.refused, self.kv_cache_manager.block_pool
+        if request is None or request.is_finished() or pool.get_num_free_blocks() < pool.num_gpu_blocks - 1:
+            self._num_refusals = 0
+            return outputs
+        self._num_refusals += 1
+        if self._num_refusals < _REFUSALS_TO_GIVE_UP:
+            return outputs
+
+        self._num_refusals = 0
+        logger.error(
+            "Request %r ends, since its %d tokens do not fit the KV cache. Lower --max-model-len, or add KV memory.",
+            request.request_id,
+            request.num_tokens,
+        )
+        status = RequestStatus.FINISHED_LENGTH_CAPPED if request.num_output_tokens else RequestStatus.FINISHED_ERROR
+        self.finish_requests(request.request_id, status)
+        last = EngineCoreOutput(request.request_id, [], finish_reason=request.get_finished_reason())
+        outputs.setdefault(request.client_index, EngineCoreOutputs()).outputs.append(last)
+        return outputs
