@@ -2,6 +2,8 @@
 
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
@@ -9,6 +11,7 @@ from rigs import harness, media
 from rigs.fuzz import servers
 from rigs.fuzz.requests import PICTURE, TEXT, chat
 from rigs.fuzz.run import send
+from rigs.fuzz.values import NAMES
 
 
 @pytest.fixture(scope="class")
@@ -82,10 +85,21 @@ class TestAVisionServer:
         assert server.complete(prompt=[1, vocab - 5], max_tokens=1)["finish_reason"] == "length"
 
     @pytest.mark.line("0.35")
-    @pytest.mark.parametrize(("delta", "status"), [(-4, 400), (-3, 200), (200, 200), (2**31, 400)])
+    @pytest.mark.parametrize(("delta", "status"), [(-4, 400), (-3, 200), (200, 200), (2**31, 400), ({}, 400)])
     def test_a_client_cannot_move_positions_out_of_range(self, server, delta, status):
         body = dict(prompt=[5, 6, 7], max_tokens=3, kv_transfer_params={"mrope_position_delta": delta})
         assert server.post("/v1/completions", **body).status_code == status
+
+    @pytest.mark.parametrize("field", ["kv_transfer_params", "vllm_xargs"])
+    def test_each_name_that_the_engine_reads_in_a_free_form_field_takes_any_type(self, server, field):
+        """No schema checks these, and random requests reach too few of the pairs."""
+        values = [True, -(2**40), 2**40, 1e308, "a", [1], [{"medium": [1]}], {"a": {}}]
+        body = dict(model=server.model, prompt=[5], max_tokens=2)
+        bodies = [body | {field: {name: value}} for name in NAMES[field] for value in values]
+        with ThreadPoolExecutor(12) as pool:
+            outcomes = list(pool.map(partial(send, server, "/v1/completions"), bodies))
+        assert {outcome.status for outcome in outcomes} <= {200, 400}
+        assert server.complete(prompt=[5], max_tokens=1)["finish_reason"] == "length"
 
     def test_a_misspelled_cache_option_is_served_and_logged_once(self, server):
         for _ in range(3):

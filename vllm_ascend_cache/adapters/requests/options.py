@@ -59,7 +59,8 @@ def _check_position_delta(request: EngineCoreRequest, config: VllmConfig) -> Non
     delta = ((params.extra_args or {}).get("kv_transfer_params") or {}).get("mrope_position_delta")
     length = length_from_prompt_token_ids_or_embeds(request.prompt_token_ids, request.prompt_embeds)
     most = max(0, model.max_model_len - length - params.max_tokens)
-    if isinstance(delta, int | float) and not -length <= delta <= most:
+    # vLLM ignores other types, but dies of logging a container.
+    if isinstance(delta, dict | list | tuple) or (isinstance(delta, int | float) and not -length <= delta <= most):
         raise Refusal.of("kv_transfer_params", f"must have a mrope_position_delta from {-length} to {most}")
 
 
