@@ -11,7 +11,7 @@ class Refusal(VLLMValidationError, ValueError):
 
     def __init__(self, message: str, *, parameter: str | None = None) -> None:
         # The message may quote a client's text, and a response cannot hold a lone surrogate.
-        super().__init__(message.encode(errors="backslashreplace").decode(), parameter=parameter)
+        VLLMValidationError.__init__(self, message.encode(errors="backslashreplace").decode(), parameter=parameter)
 
     @classmethod
     def of(cls, field: str, problem: str) -> "Refusal":
