@@ -49,7 +49,9 @@ def server(kind, directory):
         tiny_models.adapter(adapter, 0)
         options |= dict(enable_lora=True, max_lora_rank=8, lora_modules=f"adapter={adapter}")
     if harness.LINE != "0.23":
-        options |= dict(enable_scale_out=True, trust_request_mm_kwargs=True)
+        options["enable_scale_out"] = True
+    if harness.LINE == "0.35":
+        options["trust_request_mm_kwargs"] = True
     options["enable_prompt_embeds"] = kind != "lora"
 
     config = json.loads((model / "config.json").read_text())

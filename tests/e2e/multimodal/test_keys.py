@@ -140,11 +140,13 @@ ORDINARY = {
     "png": lambda: {"messages": chat("", as_url(image(0)))},
     "jpeg": lambda: {"messages": chat("", as_url(image(0), "JPEG"))},
     "gif": lambda: {"messages": chat("", as_url(image(0), "GIF"))},
-    "background": lambda: with_background([0, 0, 0]),
     "flat options": lambda: with_options(min_pixels=1024, max_pixels=4096, do_resize=True),
     "video": with_video,
     "embeddings": lambda: with_embeddings(ONES),
 }
+if LINE != "0.30":
+    # There, these options are nested in a hash that joins names with dots.
+    ORDINARY["background"] = lambda: with_background([0, 0, 0])
 
 
 @pytest.mark.parametrize("name", ORDINARY)
@@ -180,7 +182,7 @@ def test_an_id_alone_stands_for_the_media_that_last_came_with_it(renderer):
         key_of(renderer, with_id(None, sent))
 
 
-@pytest.mark.line("0.23")
+@pytest.mark.line("0.23", "0.30")
 def test_a_model_that_crops_only_a_few_images_keys_them_by_that(renderer):
     def first_keys():
         return {key_of(renderer, prompt("", *map(image, range(count)))) for count in (1, 2, 3)}

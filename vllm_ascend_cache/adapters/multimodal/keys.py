@@ -25,17 +25,17 @@ CLIENT_ID = "id-"
 class _Stock(NamedTuple):
     """What vLLM's own hash does on a release line."""
 
-    # Whether it marks each container's kind and each value's length.
+    # Whether it marks each container's kind and each value's length. Only then can a file stand for its pixels.
     is_framed: bool
-    # Whether it covers `media_io_kwargs`. Only then can an image's file stand for its pixels.
+    # Whether it covers `media_io_kwargs`.
     covers_decoding: bool
     # Models that crop each image only in a request with at most this many, if the hash leaves that out.
     most_images_cropped: dict[str, int]
 
 
 def stock() -> _Stock:
-    if compat.is_0_23():
-        return _Stock(False, False, {"DeepseekVLV2ForCausalLM": 2, "H2OVLChatModel": 1})
+    if compat.is_before_0_35():
+        return _Stock(False, not compat.is_0_23(), {"DeepseekVLV2ForCausalLM": 2, "H2OVLChatModel": 1})
     return _Stock(True, True, {})
 
 
@@ -128,7 +128,7 @@ def _is_plain(items: ModalityDataItems, index: int) -> bool:
     line, item = stock(), items.get_item_for_hash(index)
     first = item[0] if isinstance(item, tuple) and item else item
     if isinstance(first, MediaWithBytes):
-        if not line.covers_decoding:
+        if not line.is_framed:
             return False
         if isinstance(first.media, Image.Image):
             # Its file is hashed, with the palette and the metadata in it.

@@ -11,7 +11,7 @@ from vllm_ascend_cache.adapters.patches import Function
 
 def install(runner: Any) -> None:
     """For a runner that has loaded its model."""
-    if not compat.is_0_23():
+    if not compat.is_before_0_35():
         _install_in_v2(runner)
     else:
         from vllm.v1.worker.gpu_input_batch import InputBatch

@@ -22,7 +22,7 @@ _ids: WeakKeyDictionary[BaseRenderer, MediaIds] = WeakKeyDictionary()
 
 
 def install() -> None:
-    patches.wrap(MultiModalRegistry if compat.is_0_23() else base, "processor_cache_from_config", _choosing_ours)
+    patches.wrap(MultiModalRegistry if compat.is_before_0_35() else base, "processor_cache_from_config", _choosing_ours)
     patches.wrap(BaseRenderer, "_process_multimodal", _as_one_request)
     patches.wrap(BaseRenderer, "_process_tokens", _with_exact_keys)
     patches.wrap(BaseRenderer, "_process_tokens_async", _with_exact_keys)
@@ -60,8 +60,8 @@ def _with_exact_keys(process: Function) -> Function:
             if ids := prompt.get("multi_modal_uuids"):
                 salt = prompt.get("cache_salt")
                 prompt["multi_modal_uuids"] = {kind: _scoped(salt, kind, ids[kind]) for kind in ids}
-            if not keys.stock().covers_decoding and isinstance(images := media.get("image"), list):
-                # This line hashes an image's file, although a request's `media_io_kwargs` decide how it is decoded.
+            if not keys.stock().is_framed and isinstance(images := media.get("image"), list):
+                # A file's last bytes could pass for options, and 0.23 leaves out how the file is decoded.
                 decoded = [image.media if isinstance(image, MediaWithBytes) else image for image in images]
                 prompt["multi_modal_data"] = {**media, "image": decoded}
         return process(renderer, prompt, **kwargs)

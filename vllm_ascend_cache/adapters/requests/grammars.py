@@ -1,6 +1,7 @@
 """On 0.23, a grammar that the engine cannot compile ends the engine. Here it ends only its request.
 
-The front end tries each grammar first, but may choose another backend for it than the engine's first request had.
+The front end tries each grammar first, and chooses a backend for it. Before 0.35, the engine would use the backend of
+its first request for all.
 """
 
 import copy
@@ -24,8 +25,9 @@ _copies: WeakKeyDictionary[StructuredOutputManager, dict[str, StructuredOutputMa
 
 def install() -> None:
     """In the engine's process."""
-    if compat.is_0_23():
+    if compat.is_before_0_35():
         patches.wrap(StructuredOutputManager, "grammar_init", _with_its_own_backend)
+    if compat.is_0_23():
         patches.wrap(StructuredOutputManager, "_create_grammar", _failing_alone)
 
 

@@ -39,7 +39,7 @@ def finish(request: EngineCoreRequest, config: VllmConfig) -> None:
     # The prompt and the output end at the model's length anyway, and a worker keeps their sum in 32 bits.
     longest = config.model_config.max_model_len
     params.max_tokens, params.min_tokens = min(params.max_tokens, longest), min(params.min_tokens, longest)
-    if params.prompt_logprobs is not None and compat.is_0_23():
+    if params.prompt_logprobs is not None and compat.is_before_0_35():
         # Cached tokens would get unwritten memory for logprobs, and the API server dies of decoding that.
         params.skip_reading_prefix_cache = True
     if words := params.bad_words_token_ids:
@@ -54,7 +54,7 @@ def finish(request: EngineCoreRequest, config: VllmConfig) -> None:
 def _check_position_delta(request: EngineCoreRequest, config: VllmConfig) -> None:
     """With a connector, 0.35 adds this to a request's positions, and looks those up in a table."""
     params, model = request.sampling_params, config.model_config
-    if compat.is_0_23() or config.kv_transfer_config is None or not model.uses_mrope:
+    if compat.is_before_0_35() or config.kv_transfer_config is None or not model.uses_mrope:
         return
     delta = ((params.extra_args or {}).get("kv_transfer_params") or {}).get("mrope_position_delta")
     length = length_from_prompt_token_ids_or_embeds(request.prompt_token_ids, request.prompt_embeds)

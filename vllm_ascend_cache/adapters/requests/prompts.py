@@ -82,7 +82,7 @@ def _problems_of_embeddings(prompt: Prompt, config: VllmConfig) -> Iterator[str]
         yield f"must hold only numbers that are finite in {model.dtype}"
     if is_token_ids is not None and token_ids is None:
         yield "with prompt_is_token_ids needs prompt_token_ids too"
-    if token_ids is not None and is_token_ids is None and compat.is_0_23():
+    if token_ids is not None and is_token_ids is None and compat.is_before_0_35():
         # Its runner would ignore the embeddings.
         yield "with prompt_token_ids needs prompt_is_token_ids too"
     for name, values in ("prompt_token_ids", token_ids), ("prompt_is_token_ids", is_token_ids):
