@@ -85,17 +85,10 @@ def test_structured_output(server):
     assert json.loads(response.json()["choices"][0]["message"]["content"])["colour"] in ("red", "teal")
 
 
-def test_grammars_that_need_different_backends_are_served_by_one_engine(server):
-    # xgrammar takes the first two. Only guidance knows `multipleOf`, or a grammar with Lark's `%ignore`.
-    cases = [
-        (dict(choice=["yes"]), "yes"),
-        (dict(regex="[1-3]0"), "[1-3]0"),
-        (dict(json=dict(type="integer", minimum=1, maximum=99, multipleOf=37)), "37|74"),
-        (dict(grammar='start: /[a-c]{2}/ "!"\n%ignore /_/'), "_*[a-c]{2}_*!_*"),
-    ]
-    for grammar, expected in cases:
-        answer = server.complete(prompt="A number: ", structured_outputs=grammar, temperature=0, max_tokens=8)
-        assert re.fullmatch(expected, answer["text"].strip())
+def test_a_grammar_that_the_engine_cannot_use_ends_only_its_request(server):
+    for grammar in dict(json=""), dict(grammar="root ::= root"):
+        assert server.post("/v1/completions", prompt="A", structured_outputs=grammar, max_tokens=2).is_error
+    assert server.complete(prompt="Yes or no?", structured_outputs=dict(choice=["yes"]))["text"] == "yes"
 
 
 def test_a_grammar_that_can_only_end_outranks_min_tokens(server):

@@ -1,13 +1,10 @@
-"""On 0.23, a grammar that the engine cannot compile ends the engine. Here it ends only its request.
+"""On 0.23, a grammar that the engine cannot compile ends the engine. Here it ends only its request, as on later lines.
 
-The front end tries each grammar first, and chooses a backend for it. Before 0.35, the engine would use the backend of
-its first request for all.
+The front end parses each grammar first, but does not compile it.
 """
 
-import copy
 import logging
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from typing_extensions import override
@@ -19,31 +16,11 @@ from vllm_ascend_cache.adapters import compat, patches
 
 logger = logging.getLogger("vllm.ascend_cache")
 
-# For each manager, a copy of it for each backend.
-_copies: WeakKeyDictionary[StructuredOutputManager, dict[str, StructuredOutputManager]] = WeakKeyDictionary()
-
 
 def install() -> None:
     """In the engine's process."""
-    if compat.is_before_0_35():
-        patches.wrap(StructuredOutputManager, "grammar_init", _with_its_own_backend)
     if compat.is_0_23():
         patches.wrap(StructuredOutputManager, "_create_grammar", _failing_alone)
-
-
-def _with_its_own_backend(init: patches.Function) -> patches.Function:
-    def grammar_init(manager: StructuredOutputManager, request: Request) -> None:
-        if request.structured_output_request is None:
-            return
-        copies, name = _copies.setdefault(manager, {}), request.sampling_params.structured_outputs._backend
-        if name not in copies:
-            copies[name] = copy.copy(manager)
-            copies[name].backend = None
-        init(copies[name], request)
-        # The manager's own only allocates the bitmask, which has one format in all backends.
-        manager.backend = manager.backend or copies[name].backend
-
-    return grammar_init
 
 
 def _failing_alone(create: patches.Function) -> patches.Function:
