@@ -133,7 +133,11 @@ class TestAVisionServer:
 
     def test_a_few_hundred_requests(self, vision):
         server, fuzz = vision
-        check(server, fuzz(seed=9, count=240))
+        report = fuzz(seed=9, count=240)
+        # So few need not overflow the device. These do, and the tiers must still give their blocks back.
+        for _ in range(2):
+            server.complete(prompt=[[first, *range(20, 150)] for first in range(32)], max_tokens=1)
+        check(server, report)
 
 
 @pytest.mark.full
