@@ -22,6 +22,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name in _SUBCOMMANDS:
         importlib.import_module(f"vllm_ascend_cache.cli.{name}").add_parser(subparsers)
     args = parser.parse_args(argv)
+    # Or vLLM's log would be mixed into the report.
+    os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
     try:
         status = args.run(args)
         sys.stdout.flush()
