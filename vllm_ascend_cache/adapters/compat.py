@@ -44,7 +44,6 @@ PRIVATE_NAMES = (
     Private("vllm.entrypoints.openai.responses.serving:OpenAIServingResponses", "_generate_with_builtin_tools"),
     Private("vllm.renderers.base:BaseRenderer", "_process_multimodal _process_tokens _process_tokens_async"),
     Private("vllm.v1.structured_output:StructuredOutputManager", "_create_grammar", _ONLY_0_23),
-    Private("vllm.sampling_params:StructuredOutputsParams", "_backend", _ONLY_0_23),
     Private(_SCHEDULER, "_free_request _preempt_request _inflight_prefills _update_from_kv_xfer_finished"),
     Private(_SCHEDULER, "_mamba_block_aligned_split", _OLD),
     Private(

@@ -19,9 +19,11 @@ class AscendCacheSchedulerConfig(SchedulerConfig):
 
     @override
     def get_scheduler_cls(self) -> type:
+        from vllm_ascend_cache.adapters.requests import grammars
         from vllm_ascend_cache.adapters.scheduler import block_hashes
 
         block_hashes.install()
+        grammars.install()
         chosen = super().get_scheduler_cls()
         return patches.with_mixins(chosen, *_mixins(self.has_tiers)) if _is_upstream(self.scheduler_cls) else chosen
 
