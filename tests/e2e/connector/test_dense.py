@@ -294,3 +294,20 @@ def test_prompt_logprobs_with_lora_enabled_are_refused(first):
     with pytest.raises(Exception, match=r"prompt_logprobs.*--enable-lora"):
         first.generate([prompt(40)], [SEEDED | dict(prompt_logprobs=0)])
     assert ask(first, prompt(5))
+
+
+@pytest.mark.parametrize(
+    ("file", "contents", "cause"),
+    [
+        ("adapter_config.json", None, "adapter_config.json"),
+        ("adapter_config.json", '{"r": 64, "lora_alpha": 8, "target_modules": ["k_proj"]}', "max_lora_rank"),
+        ("adapter_model.safetensors", None, "adapter_model.safetensors"),
+        ("adapter_model.safetensors", "cut short", "header"),
+    ],
+)
+def test_an_adapter_that_cannot_be_loaded_fails_its_request_alone(first, tmp_path, file, contents, cause):
+    tiny_models.adapter(tmp_path, seed=4)
+    (tmp_path / file).write_text(contents) if contents else (tmp_path / file).unlink()
+    with pytest.raises(Exception, match=f"lora_request cannot be loaded .*{cause}"):
+        ask(first, prompt(9), dict(lora_name="broken", lora_int_id=77, lora_path=str(tmp_path)))
+    assert ask(first, prompt(9))[0]

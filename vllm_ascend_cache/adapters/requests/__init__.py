@@ -66,12 +66,14 @@ def _checking_prompt(validate: patches.Function) -> patches.Function:
 
 
 def _checking_message(process: patches.Function) -> patches.Function:
-    from vllm_ascend_cache.adapters.requests import media, options, prompts, transport
+    from vllm_ascend_cache.adapters.requests import lora, media, options, prompts, transport
 
     def process_inputs(
         processor: "InputProcessor", request_id: str, prompt: object, *args: Any, **kwargs: Any
     ) -> "EngineCoreRequest":
         request = process(processor, request_id, prompt, *args, **kwargs)
+        if request.lora_request:
+            lora.check(request.lora_request, processor.vllm_config)
         media.key_by_contents(request, prompt, processor.vllm_config)
         options.finish(request, processor.vllm_config)
         prompts.finish(request, processor.vllm_config)
