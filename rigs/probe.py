@@ -9,8 +9,9 @@ class Probe:
         return [[base.__module__ for base in type(part).__mro__] for part in (self, self.model_runner.sampler)]
 
     def num_remembered(self):
-        """Generators in the cache, and seeds handed out, that the worker still holds."""
-        return len(self.model_runner.sampler.core.generators), len(self.model_runner.seeds)
+        """Generators in the cache, seeds handed out, token counts and prompts, that the worker still holds."""
+        runner, core = self.model_runner, self.model_runner.sampler.core
+        return len(core.generators), len(runner.seeds), len(core.token_counts), len(runner.prompts)
 
     def kernel_block_sizes(self):
         """On 0.23: the one that the drafter finds its KV slots with, and the real one."""

@@ -27,6 +27,11 @@ class SamplingParams:
     bad_words_token_ids: Any = None
     logprobs: int | None = None
     logprob_token_ids: Any = None
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: Any = None
+    thinking_token_budget: int | None = None
     extra_args: Any = None
 
 
@@ -61,8 +66,6 @@ for _name in ("LogitsProcessor", "LogitBiasLogitsProcessor", "MinPLogitsProcesso
 @stands_for("vllm.v1.sample.metadata", *_V1_LINES)
 @dataclass
 class SamplingMetadata:
-    no_penalties: bool = True
-    output_token_ids: Any = ()
     logitsprocs: LogitsProcessors = field(default_factory=LogitsProcessors)
 
 
@@ -110,7 +113,7 @@ class RequestState:
 class InputBatch:
     idx_mapping_np: np.ndarray
     cu_num_logits_np: np.ndarray
-    expanded_idx_mapping: Any = None
+    req_ids: list[str]
 
 
 @stands_for("vllm_ascend.worker.v2.input_batch", "0.35")
@@ -123,13 +126,15 @@ class AscendInputBatch(InputBatch):
 class Ascend310PSampler:
     def __init__(self, max_num_reqs, device, vocab_size, req_states):
         self.max_num_reqs, self.device, self.req_states = max_num_reqs, device, req_states
-        self._use_logit_bias = self._use_penalty = np.zeros(max_num_reqs, bool)
         self._source_generators = {}
 
     def add_request(self, req_idx, sampling_params):
         self._source_generators.pop(req_idx, None)
         if sampling_params.seed is not None:
             self._source_generators[req_idx] = torch.Generator().manual_seed(sampling_params.seed)
+
+    def needs_cpu_token_history(self, idx_mapping_np):
+        raise AssertionError("Stock would wait for the tokens of a request with a penalty.")
 
     def __call__(self, logits, input_batch):
         raise AssertionError("The stock sampler must not draw.")

@@ -71,9 +71,9 @@ class TestAVisionServer:
 
     @pytest.mark.parametrize("stream", [False, True])
     def test_anthropics_route_refuses_with_a_400_too(self, server, stream):
-        response = server.post("/v1/messages", messages=chat(TEXT), max_tokens=1, temperature=1e39, stream=stream)
+        response = server.post("/v1/messages", messages=chat(TEXT), max_tokens=1, top_k=2**64, stream=stream)
         assert response.status_code == 400
-        assert "temperature" in response.text
+        assert "top_k" in response.text
 
     @pytest.mark.parametrize("stream", [False, True])
     def test_the_first_token_id_beyond_the_vocabulary_is_refused(self, server, stream):

@@ -117,6 +117,13 @@ def test_a_request_that_would_kill_the_engine_is_refused_by_name(engine, option,
     assert len(engine.tokens([[1]], [dict(seed=2**64 - 1, max_tokens=2)])[0]) == 2
 
 
+def test_extreme_values_that_have_a_meaning_are_served(engine):
+    best, second = lookup.TABLE[1].float().topk(2).indices.tolist()
+    extras = [dict(temperature=0, logit_bias={best: -math.inf}), dict(temperature=1e38, allowed_token_ids=[9])]
+    extras += [dict(logit_bias={9: 1e38}), dict(logit_bias={9: -math.inf}, allowed_token_ids=[9])]
+    assert engine.tokens([[1]] * 4, [dict(max_tokens=1, **each) for each in extras]) == [[second], [9], [9], [9]]
+
+
 def test_broken_rows_give_valid_ids_are_counted_and_spare_their_neighbours(engine, mode):
     """Last, because it spoils the model."""
     prompts, options = workloads.seeded(4, (3, 9), (5, 5), salt=7)

@@ -1,6 +1,6 @@
 """Equal logits and an equal seed give an equal token, whatever else the engine is doing.
 
-The expected tokens are worked out without an engine, so they are the same for every engine here and for both lines.
+The expected tokens are worked out without an engine, so they are the same for every engine here and for every line.
 """
 
 import re
@@ -8,7 +8,7 @@ import re
 import pytest
 
 from rigs import harness, lookup
-from tests.e2e import workloads
+from tests.e2e import sampling_options, workloads
 
 ROOMY = dict(async_scheduling=False)
 # Sixteen requests need up to 32 blocks. With no reserve, they are let in and then preempted.
@@ -34,7 +34,8 @@ if harness.LINE == "0.23":
 
 
 def start(model, directory, env, options):
-    return harness.engine(model, directory, env, skip_tokenizer_init=True, enable_prefix_caching=True, **options)
+    options = options | sampling_options.engine_options(directory / "tokenizer")
+    return harness.engine(model, directory, env, enable_prefix_caching=True, **options)
 
 
 @pytest.fixture(scope="module", params=[pytest.param(name, marks=MARKS.get(name, ())) for name in ENGINES])
@@ -125,6 +126,22 @@ def test_every_option_has_vllms_meaning(engine):
     assert engine.tokens(*requests) == lookup.answers(*requests)
 
 
+def test_penalties_bias_and_grammars_give_vllms_logits_through_preemptions_and_row_moves(engine, name):
+    engine.probe("watch_rows")
+    before = engine.metric("vllm:num_preemptions")
+    sampling_options.check_logits_against_vllms(engine, (110, 125))
+    assert min(engine.probe("row_moves")) >= 5
+    assert (engine.metric("vllm:num_preemptions") > before) == name.startswith("cramped")
+
+
+def test_golden_tokens(engine):
+    sampling_options.check_golden_tokens(engine)
+
+
+def test_thinking_budgets(engine):
+    sampling_options.check_thinking_budgets(engine)
+
+
 def test_unseeded_answers_differ_and_can_be_replayed_from_the_log(engine, name):
     (output,) = engine.generate([[9]], [dict(n=8, max_tokens=20)])
     answers = [list(answer.token_ids) for answer in output.outputs]
@@ -139,7 +156,9 @@ def abort_in_mid_answer(llm):
 
     engine = llm.llm_engine
     for name, seed in [("seeded", 1), ("unseeded", None)]:
-        engine.add_request(name, {"prompt_token_ids": [1]}, SamplingParams(seed=seed, max_tokens=500))
+        engine.add_request(
+            name, {"prompt_token_ids": [1]}, SamplingParams(seed=seed, max_tokens=500, repetition_penalty=2)
+        )
     started = set()
     while len(started) < 2:
         started.update(output.request_id for output in engine.step())
@@ -149,9 +168,9 @@ def abort_in_mid_answer(llm):
 
 
 def test_nothing_is_remembered_of_finished_or_aborted_requests(engine):
-    assert set(map(tuple, engine.run(abort_in_mid_answer))) == {(2, 1)}
+    assert set(map(tuple, engine.run(abort_in_mid_answer))) == {(2, 1, 2, 2)}
     engine.tokens([[1]], [dict(temperature=0, max_tokens=3)])
-    assert set(map(tuple, engine.probe("num_remembered"))) == {(0, 0)}
+    assert set(map(tuple, engine.probe("num_remembered"))) == {(0, 0, 0, 0)}
 
 
 @pytest.fixture(scope="class")

@@ -117,7 +117,7 @@ def test_bad_words_and_min_tokens(server):
         ("repetition_penalty", dict(repetition_penalty=1e300)),
         ("structured_outputs", dict(structured_outputs=dict(json_object=False))),
         ("seed", dict(seed=-2, n=2)),
-        ("thinking_token_budget", dict(thinking_token_budget=5)),
+        ("thinking_token_budget", dict(thinking_token_budget=5)),  # The server has no reasoning parser.
     ],
 )
 def test_what_cannot_be_served_gets_a_400_that_names_it(server, option, body):

@@ -9,7 +9,7 @@ import transformers as hf
 
 from rigs import harness, lookup
 from rigs.tiny_models import HYBRID_OPTIONS
-from tests.e2e import workloads
+from tests.e2e import sampling_options, workloads
 
 MTP = HYBRID_OPTIONS | dict(enable_prefix_caching=True, max_num_batched_tokens=320, num_gpu_blocks_override=400)
 NGRAM = dict(method="ngram", num_speculative_tokens=3, prompt_lookup_min=1, prompt_lookup_max=2)
@@ -45,7 +45,7 @@ def assert_every_length_of_rollback_occurred(engine):
 )
 def engine(request, tmp_path_factory):
     model, options = request.param
-    options = options | dict(skip_tokenizer_init=True, logprobs_mode="processed_logits")
+    options = options | sampling_options.engine_options(tmp_path_factory.mktemp("tokenizer"))
     directory = request.getfixturevalue(f"{model}_model")
     with harness.engine(directory, tmp_path_factory.mktemp("speculation"), **options) as running:
         yield running
@@ -64,6 +64,18 @@ class TestEqualLogits:
         requests = workloads.every_option(with_bias_and_min_p=harness.LINE == "0.35")
         assert engine.tokens(*requests) == lookup.answers(*requests)
         assert_every_length_of_rollback_occurred(engine)
+
+    def test_penalties_bias_and_grammars_give_vllms_logits_after_rejected_drafts(self, engine):
+        drafted, accepted, *_ = engine.run(_accepted_by_position)
+        sampling_options.check_logits_against_vllms(engine, (5, 300), with_bias=harness.LINE == "0.35")
+        now_drafted, now_accepted, *_ = engine.run(_accepted_by_position)
+        assert now_drafted - drafted > now_accepted - accepted > 0
+
+    def test_golden_tokens(self, engine):
+        sampling_options.check_golden_tokens(engine, with_bias=harness.LINE == "0.35")
+
+    def test_thinking_budgets(self, engine):
+        sampling_options.check_thinking_budgets(engine)
 
     def test_each_token_comes_with_the_logprobs_of_its_own_position(self, engine):
         prompts, _ = workloads.seeded(6, (5, 400), salt=5)

@@ -19,6 +19,24 @@ def test_launches_are_counted_by_name() -> None:
     assert (counts.launches, counts.synchronisations) == (3, 0)
 
 
+@pytest.mark.parametrize(
+    ("call", "num_bytes"),
+    [
+        (lambda x, _: x + x, 3 * 256),
+        (lambda x, _: x.mul_(2), 2 * 256),
+        (lambda x, _: x.half(), 256 + 128),
+        (lambda x, _: x.amax(1), 256 + 16),
+        (lambda x, first: x.index_select(0, first), 2 * 64),
+        (lambda x, _: x.view(-1).cpu(), 0),
+    ],
+)
+def test_device_memory_traffic_is_counted(call: Callable[[Tensor, Tensor], object], num_bytes: int) -> None:
+    x, first = torch.ones(4, 16, device="npu"), torch.tensor([0], device="npu")
+    with simulation.counting() as counts:
+        call(x, first)
+    assert counts.device_bytes == num_bytes
+
+
 def test_views_allocations_and_host_work_are_not_launches() -> None:
     x = torch.ones(2, 4, device="npu")
     with simulation.counting() as counts:

@@ -1,10 +1,13 @@
 """The doctor's comparison of operators sees a device that computes wrongly."""
 
+import math
+
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch_npu import simulation
 
 from vllm_ascend_cache.cli.doctor import device
+from vllm_ascend_cache.sampling import selection
 
 
 class WrongCumsum(TorchDispatchMode):
@@ -17,6 +20,13 @@ def test_a_wrong_operator_is_named():
     with WrongCumsum(), device._BesideTheCpu() as compared:
         device._sample(torch.device("npu:0"))
     assert [name for name, agrees in compared.agrees.items() if not agrees] == ["cumsum"]
+
+
+def test_a_sort_that_lets_its_pads_in_is_seen(monkeypatch):
+    monkeypatch.setattr(selection, "LOWEST", -math.inf)
+    with device._BesideTheCpu() as compared:
+        device._sample(torch.device("npu:0"))
+    assert [name for name, agrees in compared.agrees.items() if not agrees] == ["sort"]
 
 
 def test_saturating_arithmetic_is_no_fault():

@@ -18,6 +18,10 @@ def indices(*values: int) -> Tensor:
     return torch.tensor(values, device="npu")
 
 
+def zeros(*shape: int) -> Tensor:
+    return torch.zeros(shape, device="npu")
+
+
 DISTRUSTED: dict[str, Callable[[], object]] = {
     "exponential_": lambda: floats().exponential_(),
     "uniform_": lambda: torch.rand(3, device="npu"),
@@ -31,6 +35,20 @@ DISTRUSTED: dict[str, Callable[[], object]] = {
     "index_copy_": lambda: floats().index_copy_(0, indices(2, 1, 0).int(), floats()),
     "index_put": lambda: floats().__setitem__(indices(1), 0),
 }
+SLOW: list[tuple[str, Callable[[], object]]] = [
+    ("copy_", lambda: indices(1).float()),
+    ("copy_", lambda: floats().long()),
+    ("floor_divide", lambda: indices(5) // 2),
+    ("div", lambda: indices(5).div(2, rounding_mode="floor")),
+    ("remainder", lambda: indices(5) % 2),
+    ("constant_pad_nd", lambda: torch.nn.functional.pad(indices(5), (0, 1))),
+    ("amax", lambda: indices(5).amax()),
+    ("masked_fill", lambda: indices(5).masked_fill(indices(5) > 0, 1)),
+    ("gather", lambda: zeros(2, 3, 4).gather(1, zeros(2, 1, 4).int())),
+    ("gather", lambda: zeros(2, 48_000).gather(1, zeros(2, 1001).int())),
+    ("scatter", lambda: zeros(3, 48_000).scatter_(1, zeros(3, 1).int(), 1.0)),
+    ("scatter", lambda: zeros(2, 16).scatter_add_(1, zeros(2, 1).int(), zeros(2, 1))),
+]
 
 
 def as_part_of(module: str, function: Callable[[], object]) -> Callable[[], object]:
@@ -69,6 +87,23 @@ def test_distrusted_operators_are_refused_only_to_the_product(name: str) -> None
         as_part_of("vllm_ascend_cache.sampling", DISTRUSTED[name])()
 
 
+@pytest.mark.parametrize(("name", "call"), SLOW)
+def test_what_leaves_the_ai_core_or_transposes_is_refused_only_to_the_product(name, call) -> None:
+    call()
+    with simulation.strict(), pytest.raises(RuntimeError, match=f"Do not use {name}.*(AICPU|transposes)"):
+        call()
+
+
+@pytest.mark.parametrize(("length", "num_pads"), [(16, 0), (20, 12), (2049, 2047)])
+def test_a_descending_sort_puts_its_pads_above_minus_infinity(length: int, num_pads: int) -> None:
+    row = torch.full((length,), -torch.inf)
+    row[7] = 1
+    values, order = row.to("npu").sort(descending=True)
+    assert order[0].item() == 7
+    assert (order >= length).sum().item() == values[1:].isfinite().sum().item() == num_pads
+    assert row.to("npu").clamp(min=-1e38).sort(descending=True).indices.max().item() == length - 1
+
+
 def test_frames_inside_torch_do_not_hide_the_product() -> None:
     with pytest.raises(RuntimeError, match="uniform_"):
         as_part_of("vllm_ascend_cache", lambda: torch.nn.init.uniform_(floats()))()
@@ -91,6 +126,9 @@ def test_the_trusted_forms_are_allowed() -> None:
     assert floats().sort().values.cumsum(0).tolist() == [1, 3, 6]
     assert indices(1, 2).int().cumsum(0, dtype=torch.int32).tolist() == [1, 3]
     assert torch.where(floats() > 1, floats(), 0.0).tolist() == [3, 0, 2]
+    assert (indices(5).int() // 2).float().item() == 2
+    assert zeros(2, 48_000).gather(1, zeros(2, 1000).int()).shape == (2, 1000)
+    assert zeros(3, 16).scatter_(1, zeros(3, 1).int(), 1.0).sum().item() == 3
     assert torch.rand(3).topk(2).values.shape == (2,)
 
 

@@ -14,7 +14,7 @@ from vllm_ascend_cache.adapters import versions
 
 if TYPE_CHECKING:
     from vllm import SamplingParams
-    from vllm.config import CacheConfig, ModelConfig, ParallelConfig
+    from vllm.config import CacheConfig, ModelConfig, ParallelConfig, ReasoningConfig
     from vllm.distributed.kv_transfer.kv_connector.v1.offloading.scheduler import OffloadingConnectorScheduler
     from vllm.lora.request import LoRARequest
     from vllm.v1.core.kv_cache_utils import KVCacheBlock
@@ -67,10 +67,10 @@ PRIVATE_NAMES = (
     Private(f"{_OFFLOADING}.worker:OffloadingConnectorWorker", "_init_worker", _FROM_0_30),
     Private("vllm.model_executor.model_loader:DefaultModelLoader", "_prepare_weights"),
     Private("vllm.lora.worker_manager:WorkerLoRAManager", "_load_adapter"),
-    Private("vllm.v1.worker.gpu_input_batch:InputBatch", "_make_prompt_token_ids_cpu_tensor", _OLD),
+    Private("vllm.lora.punica_wrapper.punica_base:PunicaWrapperBase", "_sampler_indices"),
     Private(
         "vllm_ascend._310p.model_runner_310p:NPUModelRunner310",
-        "_execute_mm_encoder _positions_np_buf _prepare_inputs _sample _update_states "
+        "_execute_mm_encoder _get_prompt_logprobs_dict _positions_np_buf _prepare_inputs _sample _update_states "
         "_update_states_after_model_execute _update_streaming_request",
         _OLD,
     ),
@@ -86,7 +86,7 @@ PRIVATE_NAMES = (
     ),
     Private(
         "vllm_ascend._310p.worker.v2.sampler:Ascend310PSampler",
-        "_apply_penalties _logit_bias _source_generators _use_logit_bias _use_penalty",
+        "_source_generators",
         _NEW,
     ),
     Private(
@@ -124,6 +124,10 @@ def takes_media(config: ModelConfig) -> bool:
         if is_before_0_35()
         else config.supports_multimodal_inputs
     )
+
+
+def natural_reasoning_end(config: ReasoningConfig) -> list[int]:
+    return config.reasoning_end_token_ids if is_0_23() else config.natural_reasoning_end_token_ids
 
 
 def mamba_cache_mode(config: CacheConfig) -> str:

@@ -13,6 +13,7 @@ from vllm_ascend_cache import settings
 from vllm_ascend_cache.adapters import compat
 from vllm_ascend_cache.common.sizes import gib
 from vllm_ascend_cache.sampling.core import SamplerCore
+from vllm_ascend_cache.sampling.penalties import TokenCounts
 from vllm_ascend_cache.sampling.rows import Options, Row
 from vllm_ascend_cache.scheduling import kv_budget
 
@@ -35,13 +36,18 @@ class SizingWorker(_Worker):
         halved = super().determine_available_memory()
         self._step_bytes = self.peak_activation_memory
         asked, margin = self.cache_config.kv_cache_memory_bytes, settings.current().kv_margin
+        scale = compat.kv_budget_scale(self)
+        # The penalties' token counts stay on the device from step to step.
+        counts = TokenCounts.num_bytes(self._max_rows(), self.model_config.get_vocab_size())
         if asked is None and margin is None:
-            return halved
+            self._step_bytes += counts
+            self.available_kv_cache_memory_bytes = int(halved - scale * counts / 2)
+            return self.available_kv_cache_memory_bytes
 
         # Stock's profile has the largest batch, but neither attention nor the sampler.
-        unprofiled = _peak_of(self._make_masks) + _peak_of(self._sample)
+        unprofiled = _peak_of(self._make_masks) + _peak_of(self._sample) + counts
         self._step_bytes += unprofiled
-        allowed = int(2 * halved / compat.kv_budget_scale(self)) - unprofiled
+        allowed = int(2 * halved / scale) - unprofiled
         free = allowed + int(self.init_snapshot.free_memory - self.requested_memory)
         memory = kv_budget.Memory(allowed, free, self._scratch_share())
         num_bytes = kv_budget.all_but(margin or 0, memory) if asked is None else kv_budget.as_asked(asked, memory)
@@ -76,13 +82,18 @@ class SizingWorker(_Worker):
             chunk = SimpleNamespace(query_start_loc=query, seq_lens=torch.tensor([length]))
             builder.get_splitfuse_mask(chunk, self.device)
 
-    def _sample(self) -> None:
-        """Every row takes a full sort, and reports logprobs."""
+    def _max_rows(self) -> int:
         speculation = self.vllm_config.speculative_config
-        num_rows = self.scheduler_config.max_num_seqs * (1 + (speculation.num_speculative_tokens if speculation else 0))
+        return self.scheduler_config.max_num_seqs * (1 + (speculation.num_speculative_tokens if speculation else 0))
+
+    def _sample(self) -> None:
+        """Every row has a bias and a penalty of its own, takes a full sort, and reports logprobs."""
+        num_rows = self._max_rows()
         logits = torch.zeros(num_rows, self.model_config.get_vocab_size(), dtype=torch.float16, device=self.device)
-        row = Row(Options(top_p=0.99, min_p=0.01, logprobs=1), None, 0)
-        SamplerCore("processed_logprobs", True, lambda count: None).sample(logits, [row] * num_rows, lambda same: same)
+        options = Options(top_p=0.99, min_p=0.01, logprobs=1, repetition_penalty=2, allowed_token_ids=[0, 1])
+        rows = [Row(options._replace(logit_bias={0: 1}), None, 0, request=index) for index in range(num_rows)]
+        inputs = torch.zeros(num_rows, dtype=torch.int32, device=self.device)
+        SamplerCore("processed_logprobs", True, lambda count: None).sample(logits, rows, inputs=lambda: inputs)
 
     def _scratch_share(self) -> float:
         if not self.model_config.is_hybrid:

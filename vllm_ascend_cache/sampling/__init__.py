@@ -1,1 +1,1 @@
-"""The sampler's core, shared by both release lines. It needs torch and NumPy, and knows nothing of vLLM."""
+"""The sampler's core, shared by every release line. It needs torch and NumPy, and knows nothing of vLLM."""

@@ -1,24 +1,27 @@
 """From logits to tokens, in vLLM's order of steps."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from vllm_ascend_cache.sampling.allowed import AllowedTokens
-from vllm_ascend_cache.sampling.bans import apply_bans, has_bans
-from vllm_ascend_cache.sampling.cutoff import Limits, find_cutoffs, limits_of
+from vllm_ascend_cache.sampling import bitmasks, candidates, constraints, whole_rows
 from vllm_ascend_cache.sampling.generators import GeneratorCache
 from vllm_ascend_cache.sampling.invalid_rows import InvalidRows
 from vllm_ascend_cache.sampling.logprobs import Logprobs, as_values, sample_logprobs, wants_logprobs
-from vllm_ascend_cache.sampling.race import VocabPartition, race
+from vllm_ascend_cache.sampling.penalties import TokenCounts, apply_penalties
+from vllm_ascend_cache.sampling.race import Drawn, VocabPartition
+from vllm_ascend_cache.sampling.resident import ResidentRows, write_biases
 from vllm_ascend_cache.sampling.rows import SATURATED, Row
-from vllm_ascend_cache.sampling.transfer import upload, upload_floats
+from vllm_ascend_cache.sampling.subsets import in_row_order, take
+from vllm_ascend_cache.sampling.thinking import Markers, ThinkingBudgets
+from vllm_ascend_cache.sampling.whole_rows import Processor
 
-# Takes float32 logits, which it may change in place, and returns the logits to go on with.
-Processor = Callable[[torch.Tensor], torch.Tensor]
+# A bias can take a logit far below -SATURATED, but not this far.
+_MASKED_IN_FLOAT32 = -1e37
 
 
 class Sampled(NamedTuple):
@@ -27,14 +30,28 @@ class Sampled(NamedTuple):
 
 
 class SamplerCore:
-    """A row's token depends on its logits, its options, its seed and its position, and on nothing else."""
+    """A row's token depends on its logits, its request, its seed and its position, and on nothing else."""
 
-    def __init__(self, logprobs_mode: str, full_sort: bool, report_invalid_rows: Callable[[int], None]) -> None:
+    def __init__(
+        self,
+        logprobs_mode: str,
+        full_sort: bool,
+        report_invalid_rows: Callable[[int], None],
+        reasoning: Markers | None = None,
+    ) -> None:
         self.logprobs_mode = logprobs_mode
         self.full_sort = full_sort
         self.generators = GeneratorCache()
         self.invalid_rows = InvalidRows(report_invalid_rows)
-        self._allowed = AllowedTokens()
+        self.token_counts = TokenCounts()
+        self.thinking = ThinkingBudgets(reasoning)
+        self._constraints = constraints.Constraints(self.thinking)
+        self._biases = ResidentRows(write_biases, np.float32)
+
+    def forget(self, request: Hashable) -> None:
+        """Call when a request ends, is preempted, or gets more input."""
+        self.token_counts.forget(request)
+        self.thinking.forget(request)
 
     def sample(
         self,
@@ -42,79 +59,74 @@ class SamplerCore:
         rows: Sequence[Row],
         before_temperature: Processor | None = None,
         after_temperature: Processor | None = None,
+        inputs: Callable[[], torch.Tensor] | None = None,
     ) -> Sampled:
-        """Leaves `logits` as it is. The processors carry the steps that the stock sampler already gets right."""
-        adjusted = self._adjust(logits, rows, before_temperature)
+        """Leaves `logits` as it is. The processors are a user's own. Penalties need the token that each row was fed."""
+        # As in vLLM, even raw logprobs are those that the grammar leaves.
+        if (mask := bitmasks.forbidden([row.grammar for row in rows], logits.shape[1], logits.device)) is not None:
+            logits = logits.masked_fill(mask, -math.inf)
+        adjusted = self._adjust(logits, rows, before_temperature, inputs)
+
         reports_logprobs = wants_logprobs(rows)
-        reports_processed = reports_logprobs and self.logprobs_mode.startswith("processed")
-        if all(row.is_greedy for row in rows):
-            tokens, processed = adjusted.argmax(1).clamp_(0, logits.shape[1] - 1), adjusted
-            self.invalid_rows.watch(adjusted.gather(1, tokens.unsqueeze(1)))
-        else:
-            tokens, processed = self._draw(adjusted, rows, after_temperature, reports_processed)
+        keep_scores = reports_logprobs and self.logprobs_mode.startswith("processed")
+        tokens, peaks, scores = self._draw(adjusted, rows, after_temperature, keep_scores)
+        self.invalid_rows.watch(peaks)
 
-        logprobs = None
+        tokens, logprobs = tokens.int(), None
         if reports_logprobs:
-            values = as_values(processed if reports_processed else logits, self.logprobs_mode)
-            logprobs = sample_logprobs(values, tokens, rows)
-        return Sampled(tokens.int(), logprobs)
+            logprobs = sample_logprobs(
+                as_values(logits if scores is None else scores, self.logprobs_mode), tokens, rows
+            )
+        return Sampled(tokens, logprobs)
 
-    def _adjust(self, logits: torch.Tensor, rows: Sequence[Row], processor: Processor | None) -> torch.Tensor:
-        """Masks come last, so that no arithmetic is done on them."""
-        forbidden = self._allowed.forbidden(rows, logits.shape[1], logits.device)
-        if processor is None and forbidden is None and not has_bans(rows):
-            return logits
-        logits = logits.to(torch.float32, copy=True)
+    def _adjust(
+        self,
+        raw: torch.Tensor,
+        rows: Sequence[Row],
+        processor: Processor | None,
+        inputs: Callable[[], torch.Tensor] | None,
+    ) -> torch.Tensor:
+        """Masks come last, since arithmetic that saturates could undo them."""
+        vocab, device = raw.shape[1], raw.device
+        masks = self._constraints.forbidden(rows, vocab, device)
+        biases = self._biases.stacked([row.options.logit_bias or None for row in rows], vocab, device)
+        counts = self.token_counts.advance(rows, inputs, vocab) if inputs else None
+        if biases is None and counts is None and processor is None:
+            return constraints.apply(raw, masks, -SATURATED)
+
+        logits = raw.to(torch.float32, copy=True) if biases is None else biases.add_(raw)
         if processor:
             logits = processor(logits)
-        if forbidden is not None:
-            logits.masked_fill_(forbidden, -math.inf)
-        apply_bans(logits, rows)
-        return logits
+        if counts is not None:
+            apply_penalties(logits, counts, rows)
+        if masks or any(row.grammar is not None for row in rows):
+            logits.masked_fill_(raw <= -SATURATED, -math.inf)
+        return constraints.apply(logits, masks, _MASKED_IN_FLOAT32)
 
-    def _draw(
-        self, logits: torch.Tensor, rows: Sequence[Row], after_temperature: Processor | None, keep_scores: bool
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The tokens; and, if `keep_scores`, the scores that they were drawn from."""
+    def _draw(self, logits: torch.Tensor, rows: Sequence[Row], processor: Processor | None, keep_scores: bool) -> Drawn:
+        """A row's own options decide how it is drawn, so that no neighbour changes its rounding."""
         partition = VocabPartition.of(logits.shape[1])
-        greedy = [row.is_greedy for row in rows]
-        temperatures = np.array([[1.0 if row.is_greedy else row.options.temperature] for row in rows])
-        noise = self.generators.exponentials(rows, partition.groups + partition.width)
-        between, within, divisors, *limits = upload_floats(
-            logits.device, *np.hsplit(noise, [partition.groups]), temperatures, *limits_of(rows, partition.vocab)
-        )
+        by_depth = defaultdict(list)
+        for index, row in enumerate(rows):
+            # A processor expects the whole batch.
+            by_depth[None if self.full_sort or processor else candidates.depth_for(row, partition)].append(index)
 
-        scores = partition.pad(logits)
-        scores = scores.to(torch.float32, copy=scores is logits).div_(divisors)
-        peaks = scores.amax(1, keepdim=True)
-        self.invalid_rows.watch(peaks, temperatures)
-        _apply_min_p(scores, peaks, rows)
-        if after_temperature:
-            scores = partition.pad(after_temperature(scores[:, : partition.vocab].contiguous()))
+        parts = []
+        for depth, indices in by_depth.items():
+            (part,), its_rows = take(indices, logits), [rows[index] for index in indices]
+            if all(row.is_greedy for row in its_rows):
+                parts.append(whole_rows.greedy(part, keep_scores))
+                continue
+            noise = self.generators.exponentials(its_rows, partition.groups + partition.width)
+            if depth:
+                parts.append(candidates.draw(part, its_rows, noise, keep_scores, depth))
+            else:
+                parts.append(whole_rows.draw(part, its_rows, noise, keep_scores, self.full_sort, processor))
+        if len(parts) == 1:
+            return parts[0]
 
-        weights = scores.softmax(1)
-        cutoffs = find_cutoffs(scores, weights, rows, Limits(*limits), partition, self.full_sort)
-        if cutoffs is not None and keep_scores:
-            dropped = scores < cutoffs
-            weights.masked_fill_(dropped, 0)
-            scores.masked_fill_(dropped, -math.inf)
-        elif cutoffs is not None:
-            weights.mul_(scores.ge_(cutoffs))
+        def joined(values: Sequence[torch.Tensor]) -> torch.Tensor:
+            return in_row_order(list(zip(by_depth.values(), values, strict=True)))
 
-        tokens = race(weights, between, within, partition)
-        if any(greedy):
-            tokens = torch.where(upload(greedy, np.bool_, logits.device), logits.argmax(1), tokens)
-        return tokens.clamp_(0, partition.vocab - 1), scores[:, : partition.vocab]
-
-
-def _apply_min_p(scores: torch.Tensor, peaks: torch.Tensor, rows: Sequence[Row]) -> None:
-    gaps = [_widest_gap(row) for row in rows]
-    if min(gaps) < math.inf:
-        scores.masked_fill_(scores < peaks - upload(gaps, np.float32, scores.device).unsqueeze(1), -math.inf)
-
-
-def _widest_gap(row: Row) -> float:
-    """How far a kept score may lie below the row's best."""
-    gap = -math.log(row.options.min_p) if row.options.min_p else math.inf
-    # A huge temperature would bring a saturated mask back within reach of the draw.
-    return min(gap, SATURATED / 2 / row.options.temperature) if row.options.temperature > 100 else gap
+        tokens, peaks, scores = zip(*parts, strict=True)
+        return Drawn(joined(tokens), torch.cat([one.float() for one in peaks]), joined(scores) if keep_scores else None)

@@ -35,7 +35,7 @@ def verify(drawn: torch.Tensor, drafts: torch.Tensor, draft_counts: Sequence[int
     # The token in column j stands only if draft j - 1 equals the draw in column j - 1, and so on back to the start.
     follows_draft = (column >= 1) & (column <= counts)
     indices = [rows, (rows - 1) * follows_draft, (earlier_drafts + column - 1) * follows_draft]
-    own_rows, previous_rows, previous_drafts = (upload(index.ravel(), np.int64, drawn.device) for index in indices)
+    own_rows, previous_rows, previous_drafts = (upload(index.ravel(), np.int32, drawn.device) for index in indices)
 
     missed = upload(column > counts, np.bool_, drawn.device)
     if len(drafts):

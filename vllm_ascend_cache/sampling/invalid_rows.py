@@ -17,11 +17,11 @@ class InvalidRows:
 
     def __init__(self, report: Callable[[int], None]) -> None:
         self._report = report
-        self._pending: deque[tuple[torch.Tensor, np.ndarray | float]] = deque()
+        self._pending: deque[torch.Tensor] = deque()
 
-    def watch(self, peaks: torch.Tensor, temperatures: np.ndarray | float = 1.0) -> None:
-        """`peaks` is each row's best logit, divided by its temperature."""
-        self._pending.append((peaks.to("cpu", non_blocking=True), temperatures))
+    def watch(self, peaks: torch.Tensor) -> None:
+        """`peaks` is each row's best logit."""
+        self._pending.append(peaks.to("cpu", non_blocking=True))
         self._count(leave=_STEPS_IN_FLIGHT)
 
     def flush(self) -> None:
@@ -34,7 +34,6 @@ class InvalidRows:
 
     def _count(self, leave: int) -> None:
         while len(self._pending) > leave:
-            peaks, temperatures = self._pending.popleft()
-            sound = np.abs(peaks.numpy().astype(np.float64) * temperatures) < SATURATED
+            sound = np.abs(self._pending.popleft().float().numpy()) < SATURATED
             if not sound.all():
                 self._report(int(sound.size - sound.sum()))

@@ -8,7 +8,7 @@ import torch
 
 from vllm_ascend_cache.sampling.race import VocabPartition
 from vllm_ascend_cache.sampling.rows import Row
-from vllm_ascend_cache.sampling.selection import at_least, best_indices
+from vllm_ascend_cache.sampling.selection import LOWEST, at_least, best_indices, pick
 from vllm_ascend_cache.sampling.transfer import upload
 
 # Prompt logprobs come a thousand rows at a time, and vLLM sets no memory aside for them.
@@ -40,7 +40,7 @@ def sample_logprobs(values: torch.Tensor, tokens: torch.Tensor, rows: Sequence[R
     width = max(values.shape[1] if -1 in counts else 0, *counts, *map(len, named))
     if not any(named):
         return _report(values, tokens, _best(values, width))
-    others = upload([ids + [0] * (width - len(ids)) for ids in named], np.int64, values.device)
+    others = upload([ids + [0] * (width - len(ids)) for ids in named], np.int32, values.device)
     if any(counts):
         has_named = upload([[bool(ids)] for ids in named], np.bool_, values.device)
         best = torch.nn.functional.pad(_best(values, width), (0, max(0, width - values.shape[1])))
@@ -61,13 +61,13 @@ def prompt_logprobs(logits: torch.Tensor, tokens: torch.Tensor, count: int, mode
 def _best(values: torch.Tensor, count: int) -> torch.Tensor:
     rows, vocab = values.shape
     if not count:
-        return values.new_empty((rows, 0), dtype=torch.int64)
+        return values.new_empty((rows, 0), dtype=torch.int32)
     # Padding must lose even to masked tokens, also on a device where -inf is the lowest finite number.
-    padded = VocabPartition.of(vocab).pad(values.clamp(min=-1e38))
+    padded = VocabPartition.of(vocab).pad(values.clamp(min=LOWEST / 2))
     return best_indices(padded, min(count, vocab)).clamp(max=vocab - 1)
 
 
 def _report(values: torch.Tensor, tokens: torch.Tensor, others: torch.Tensor) -> Logprobs:
-    ids = torch.cat((tokens.long().unsqueeze(1), others), 1)
-    chosen = values.gather(1, ids)
-    return Logprobs(ids.int(), chosen, at_least(values, chosen[:, :1]).sum(1).int())
+    ids = torch.cat((tokens.int().unsqueeze(1), others), 1)
+    chosen = pick(values, ids)
+    return Logprobs(ids, chosen, at_least(values, chosen[:, :1]).sum(1).int())

@@ -10,6 +10,8 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
+from vllm_ascend_cache.sampling.selection import pick
+
 
 class VocabPartition(NamedTuple):
     """The vocabulary as `groups` runs of `width` consecutive tokens. Part of the random stream: never change it."""
@@ -29,6 +31,16 @@ class VocabPartition(NamedTuple):
         missing = self.groups * self.width - self.vocab
         return F.pad(scores, (0, missing), value=value) if missing else scores
 
+    def token(self, group: torch.Tensor, member: torch.Tensor) -> torch.Tensor:
+        return torch.add(member, group, alpha=self.width).flatten()
+
+
+class Drawn(NamedTuple):
+    tokens: torch.Tensor  # int64, within the vocabulary
+    peaks: torch.Tensor  # [rows, 1]: each row's best logit
+    # What the tokens were drawn from, with -inf for those that were cut off. Only if it was asked for.
+    scores: torch.Tensor | None
+
 
 def race(weights: torch.Tensor, between: torch.Tensor, within: torch.Tensor, partition: VocabPartition) -> torch.Tensor:
     """One token for each row, with probability proportional to its weight.
@@ -36,7 +48,10 @@ def race(weights: torch.Tensor, between: torch.Tensor, within: torch.Tensor, par
     `weights` is padded. `between` [rows, groups] and `within` [rows, width] are exponential noise, finite and above
     zero, so a token of weight zero never beats another. A row of NaN may give an id in the padding.
     """
-    grouped = weights.view(-1, partition.groups, partition.width)
-    group = grouped.sum(2).div_(between).argmax(1)
-    members = grouped.gather(1, group.view(-1, 1, 1).expand(-1, 1, partition.width)).squeeze(1)
-    return members.div_(within).argmax(1).add_(group, alpha=partition.width)
+    group = winner(weights.view(-1, partition.groups, partition.width).sum(2), between)
+    return partition.token(group, winner(pick(weights, group, partition.width), within))
+
+
+def winner(weights: torch.Tensor, noise: torch.Tensor) -> torch.Tensor:
+    """[rows, 1]. Overwrites `weights`."""
+    return weights.div_(noise).argmax(1, keepdim=True)

@@ -6,46 +6,69 @@ groups, and do the same again with smaller groups.
 
 from functools import lru_cache
 
+import numpy as np
 import torch
 
-_WIDTHS = [2**power for power in range(1, 11)]
+from vllm_ascend_cache.sampling.transfer import constant, ramp
+
+# The 310P's descending sort pads a row with -3.4e38, and leaves the pads' indices unset. No value may rank below them.
+LOWEST = -1e38
+
+WIDTHS = [2**power for power in range(1, 11)]
 
 
 @lru_cache(maxsize=256)
 def _plan(length: int, count: int) -> tuple[int, ...]:
     """The widths of up to two rounds of groups that leave the fewest values to sort."""
     costs: dict[tuple[int, ...], float] = {(): length / 2}  # Narrowing has to pay for its extra launches.
-    for first in _WIDTHS:
+    for first in WIDTHS:
         if length % first == 0 and count * first < length:
             costs[first,] = length // first + count * first
-            for second in _WIDTHS[: _WIDTHS.index(first)]:
+            for second in WIDTHS[: WIDTHS.index(first)]:
                 costs[first, second] = length // first + count * first // second + count * second
     return min(costs, key=costs.__getitem__)
 
 
-def _narrow(values: torch.Tensor, count: int, width: int) -> tuple[torch.Tensor, torch.Tensor]:
+def descending(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each row sorted as float32, with `LOWEST` for what is masked. Clamp the indices before use."""
+    return torch.maximum(values, constant((LOWEST,), np.float32, values.device)).sort(descending=True)
+
+
+def _checked(order: torch.Tensor, count: int) -> torch.Tensor:
+    """The first of a sort's indices, as int32. One that is out of range would crash the device."""
+    return order[:, :count].int().clamp_(0, order.shape[1] - 1)
+
+
+def pick(values: torch.Tensor, indices: torch.Tensor, width: int = 1) -> torch.Tensor:
+    """Those groups of `width` from each row. `gather` would transpose the input, or leave the AI Core."""
+    rows, length = values.shape
+    flat = indices + ramp(rows, length // width, indices.dtype, values.device).unsqueeze(1)
+    return values.reshape(-1, width).index_select(0, flat.flatten()).view(rows, -1)
+
+
+def narrow(values: torch.Tensor, count: int, width: int) -> tuple[torch.Tensor, torch.Tensor]:
     """The members of the `count` best groups, and those groups' numbers."""
-    grouped = values.view(len(values), -1, width)
-    chosen = grouped.amax(2).sort(descending=True).indices[:, :count]
-    return grouped.gather(1, chosen.unsqueeze(2).expand(-1, -1, width)).flatten(1), chosen
+    chosen = _checked(descending(values.view(len(values), -1, width).amax(2))[1], count)
+    return pick(values, chosen, width), chosen
 
 
 def best_values(values: torch.Tensor, count: int) -> torch.Tensor:
     """[rows, count], best first. Quickest when the rows' length is a multiple of a large power of two."""
     for width in _plan(values.shape[1], count):
-        values, _ = _narrow(values, count, width)
-    return values.sort(descending=True).values[:, :count]
+        values, _ = narrow(values, count, width)
+    return descending(values)[0][:, :count]
 
 
 def best_indices(values: torch.Tensor, count: int) -> torch.Tensor:
-    """Where `best_values` are. Among equal values, any may be chosen."""
+    """Where `best_values` are, as int32. Among equal values, any may be chosen."""
     rounds = []
     for width in _plan(values.shape[1], count):
-        values, chosen = _narrow(values, count, width)
+        values, chosen = narrow(values, count, width)
         rounds.append((width, chosen))
-    indices = values.sort(descending=True).indices[:, :count]
+    indices = _checked(descending(values)[1], count)
     for width, chosen in reversed(rounds):
-        indices = chosen.gather(1, indices // width) * width + indices % width
+        places = indices // width
+        indices.add_(chosen.gather(1, places).sub_(places), alpha=width)
     return indices
 
 

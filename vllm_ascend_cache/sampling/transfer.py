@@ -1,5 +1,6 @@
 """Host-to-device copies that never wait and never race."""
 
+from functools import lru_cache
 from itertools import accumulate
 
 import numpy as np
@@ -24,3 +25,15 @@ def upload_floats(device: torch.device, *arrays: np.ndarray) -> list[torch.Tenso
         packed[start : start + array.size].reshape(array.shape)[...] = array
     sent = upload(packed, np.float32, device)
     return [sent[start : start + array.size].view(array.shape) for start, array in zip(starts, arrays, strict=True)]
+
+
+@lru_cache(maxsize=64)
+def constant(values: tuple[float, ...], dtype: type[np.generic], device: torch.device) -> torch.Tensor:
+    """Stays on the device. Never write to it."""
+    return upload(values, dtype, device)
+
+
+@lru_cache(maxsize=1024)
+def ramp(count: int, step: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """0, `step`, twice `step` and so on, as int32 or int64. Stays on the device. Never write to it."""
+    return upload(np.arange(count) * step, np.int32 if dtype == torch.int32 else np.int64, device)

@@ -21,6 +21,7 @@ class _Totals(NamedTuple):
     bytes_to_device: int
     bytes_to_host: int
     nz_conversions: int
+    device_bytes: int
 
 
 def _totals() -> _Totals:
@@ -62,6 +63,11 @@ class Counts:
     @property
     def nz_conversions(self) -> int:
         return self._counted.nz_conversions
+
+    @property
+    def device_bytes(self) -> int:
+        """Device memory that PyTorch's operators read and wrote."""
+        return self._counted.device_bytes
 
     def __repr__(self) -> str:
         return "Counts" + repr(self._counted).removeprefix(_Totals.__name__)

@@ -290,10 +290,31 @@ def test_new_weights_find_nothing_old_and_leave_nothing_for_the_old(first, secon
     assert files and ask(first, fresh)[1] == 0
 
 
-def test_prompt_logprobs_with_lora_enabled_are_refused(first):
-    with pytest.raises(Exception, match=r"prompt_logprobs.*--enable-lora"):
-        first.generate([prompt(40)], [SEEDED | dict(prompt_logprobs=0)])
-    assert ask(first, prompt(5))
+def test_prompt_logprobs_are_those_of_each_requests_own_adapter(first, tmp_path):
+    tiny_models.adapter(tmp_path, seed=5, with_head=True)
+    tokens, adapter = prompt(BLOCK + 90), dict(lora_name="head", lora_int_id=8, lora_path=str(tmp_path))
+    (base, adapted), expected = first.run(_scores_side_by_side, tokens, adapter), []
+    for each in None, adapter:
+        options = [dict(max_tokens=1, logprob_token_ids=[tokens[at]], detokenize=False) for at in (3, -1)]
+        outputs = first.generate([tokens[:3], tokens[:-1]], options, each)
+        expected.append(
+            [one.outputs[0].logprobs[0][tokens[at]].logprob for one, at in zip(outputs, (3, -1), strict=True)]
+        )
+    assert [[scores[2], scores[-1]] for scores in (base, adapted)] == [pytest.approx(one, abs=0.02) for one in expected]
+    assert expected[0] != pytest.approx(expected[1], abs=0.2)
+
+
+def _scores_side_by_side(llm, tokens, adapter):
+    from vllm import SamplingParams
+    from vllm.lora.request import LoRARequest
+
+    params = SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False)
+    outputs = llm.generate(
+        [{"prompt_token_ids": tokens}] * 2, params, lora_request=[None, LoRARequest(**adapter)], use_tqdm=False
+    )
+    return [
+        [row[token].logprob for token, row in zip(tokens[1:], one.prompt_logprobs[1:], strict=True)] for one in outputs
+    ]
 
 
 @pytest.mark.parametrize(

@@ -48,7 +48,9 @@ class V2Runner:
 
     def step(self, positions):
         lengths = np.array([PROMPT_LENGTH + position for position in positions.values()])
-        batch = AscendInputBatch(np.array(list(positions)), np.arange(len(positions) + 1), seq_lens_np=lengths)
+        batch = AscendInputBatch(
+            np.array(list(positions)), np.arange(len(positions) + 1), list(map(str, positions)), seq_lens_np=lengths
+        )
         return self.sampler(LOGITS.expand(len(positions), -1), batch)
 
 

@@ -75,6 +75,20 @@ def test_a_token_is_among_those_kept_and_is_the_one_drawn_alone(batch, seed):
     assert together[::-1] == tokens(logits.flip(0), rows[::-1])
 
 
+@seeded
+@given(batches(), st.integers(0, 2**64 - 1))
+def test_candidates_give_the_token_that_weighing_every_token_gives(batch, seed):
+    logits, options = batch
+    rows = [row(seed, position, **each) for position in range(4) for each in options]
+    assert tokens(logits.repeat(4, 1), rows) == tokens(logits.repeat(4, 1), rows, full_sort=True)
+
+
+def test_every_tie_is_drawable_however_few_the_candidates():
+    logits = torch.zeros(5000)
+    logits[7::50] = 1
+    assert set(draws(logits, 1500, top_k=1)) == set(range(7, 5000, 50))
+
+
 def test_top_p_is_taken_of_what_top_k_leaves():
     logits = torch.tensor([[0.3, 0.2, 0.1] + [0.04] * 10]).log()
     assert kept_sets(logits, [dict(top_k=3, top_p=0.75)]).sum() == 2

@@ -3,6 +3,7 @@
 import gc
 import logging
 import weakref
+from functools import partial
 from itertools import product
 from unittest import mock
 
@@ -11,6 +12,7 @@ import pytest
 import torch
 
 from rigs.sampling import core, draws, noise_logits, row, tokens
+from vllm_ascend_cache.sampling.bitmasks import pack
 from vllm_ascend_cache.sampling.generators import GeneratorCache
 from vllm_ascend_cache.sampling.race import VocabPartition, race
 from vllm_ascend_cache.sampling.seeds import SeedSource, as_int64
@@ -28,6 +30,73 @@ GOLDEN = [
 @pytest.mark.parametrize("vocab, seed, options, expected", GOLDEN)
 def test_golden_tokens(vocab, seed, options, expected):
     assert draws(noise_logits(0, vocab), len(expected), seed, **options).tolist() == expected
+
+
+QWEN = dict(temperature=0.7, top_k=20, top_p=0.8)
+
+
+# These and the next were recorded at 144c3c7, where the penalties, the bias and the grammar's mask were vLLM's own.
+@pytest.mark.parametrize(
+    "seed, grammar_step, prompt, options, expected",
+    [
+        (
+            1,
+            None,
+            [30762, 54805],
+            dict(repetition_penalty=1.05, **QWEN),
+            [69090, 87707, 130817, 110067, 120135, 67955, 90898, 25487],
+        ),
+        (
+            2,
+            None,
+            [],
+            dict(presence_penalty=1.5, frequency_penalty=0.3, **QWEN),
+            [130817, 120135, 25487, 30762, 87707, 44848, 34780, 67955],
+        ),
+        (
+            3,
+            None,
+            [],
+            dict(logit_bias={5: 12.5, 54805: -100.0}, **QWEN),
+            [110067, 135071, 120135, 25487, 107974, 107974, 11335, 67955],
+        ),
+        (4, 7, [], QWEN, [18795, 109438, 25487, 18795, 54593, 25487, 121870, 54593]),
+        (
+            5,
+            20_000,
+            [],
+            dict(top_p=0.95, temperature=3),
+            [100000, 140000, 100000, 100000, 140000, 100000, 100000, 80000],
+        ),
+    ],
+)
+def test_golden_tokens_with_penalties_a_bias_or_a_grammar(seed, grammar_step, prompt, options, expected):
+    logits, sampler, output = noise_logits(0, 151936)[None], core(), []
+    grammar = grammar_step and pack(range(0, 151936, grammar_step), 151936)
+    first = row(seed, **options)._replace(prompt=prompt, request="a", grammar=grammar)
+    for position in range(8):
+        fed = partial(torch.tensor, output[-1:] or [0])
+        output += sampler.sample(logits, [first._replace(position=position)], inputs=fed).tokens.tolist()
+    assert output == expected
+
+
+@pytest.mark.parametrize(
+    "seed, coarsen, options, expected",
+    [
+        (6, torch.round, QWEN, [142673, 110504, 67955, 134108, 142673, 111487, 123968, 96725]),
+        (
+            7,
+            lambda logits: logits.clamp(max=6),
+            dict(top_k=3, top_p=0.9),
+            [49584, 116772, 81574, 87161, 53369, 62135, 77004, 133344],
+        ),
+        (8, torch.round, dict(top_k=50, min_p=0.2), [111487, 26556, 59498, 102848, 83356, 121870, 47253, 44848]),
+    ],
+)
+def test_golden_tokens_with_more_ties_than_k(seed, coarsen, options, expected):
+    logits = coarsen(noise_logits(0, 151936))
+    assert (logits >= logits.float().topk(options["top_k"]).values[-1]).sum() > options["top_k"]
+    assert draws(logits, 8, seed, **options).tolist() == expected
 
 
 def test_golden_seeds_for_requests_without_one():

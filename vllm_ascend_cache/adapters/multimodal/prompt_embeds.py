@@ -1,8 +1,7 @@
-"""Makes `prompt_embeds` work in a worker. An embedded position has no token, so no penalty applies to one."""
+"""Makes `prompt_embeds` work in a worker."""
 
 from typing import Any
 
-import numpy as np
 import torch
 
 from vllm_ascend_cache.adapters import compat, patches
@@ -17,7 +16,6 @@ def install(runner: Any) -> None:
         from vllm.v1.worker.gpu_input_batch import InputBatch
 
         patches.wrap(InputBatch, "add_request", _clearing_old_tokens)
-        patches.wrap(InputBatch, "_make_prompt_token_ids_cpu_tensor", _without_embedded_positions)
 
 
 def _clearing_old_tokens(add: Function) -> Function:
@@ -33,19 +31,7 @@ def _clearing_old_tokens(add: Function) -> Function:
     return add_request
 
 
-def _without_embedded_positions(make: Function) -> Function:
-    def make_prompt_token_ids(batch: Any) -> torch.Tensor:
-        token_ids = make(batch)
-        num_rows, length = token_ids.shape
-        # Penalties take the vocabulary's size for padding.
-        return token_ids.masked_fill_(~batch.is_token_ids_tensor[:num_rows, :length], batch.vocab_size)
-
-    return make_prompt_token_ids
-
-
 def _install_in_v2(runner: Any) -> None:
-    from vllm_ascend._310p.worker.v2 import sampler
-
     state = runner.model_state.prompt_embeds_state
     # By request id, its embeddings and which positions hold tokens after all, if any do. Both are on the device.
     sent = state.gpu_tensors
@@ -62,19 +48,4 @@ def _install_in_v2(runner: Any) -> None:
                     target = inputs_embeds[starts[index] : starts[index] + num_rows]
                     target.copy_(rows if is_token is None else torch.where(is_token[due, None].bool(), target, rows))
 
-    def padding_embedded_positions(build: Function) -> Function:
-        def build_penalty_token_tensors(**arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:
-            prompts, outputs = build(**arguments)
-            for request_id, (embeddings, is_token) in sent.items():
-                slot = runner.req_states.req_id_to_index[request_id]
-                if arguments["use_penalty_mask"][slot]:
-                    for row in np.flatnonzero(arguments["expanded_idx_mapping_np"] == slot).tolist():
-                        prompt = prompts[row, : len(embeddings)]
-                        padding = torch.full_like(prompt, arguments["vocab_size"])
-                        prompt.copy_(padding if is_token is None else torch.where(is_token.bool(), prompt, padding))
-            return prompts, outputs
-
-        return build_penalty_token_tensors
-
     patches.replace(state, "apply", overlay)
-    patches.wrap(sampler, "build_penalty_token_tensors", padding_embedded_positions)

@@ -1,6 +1,7 @@
 """Checks of a request's sampling options."""
 
 import logging
+import math
 from collections.abc import Iterator
 
 from vllm import PoolingParams, SamplingParams
@@ -14,7 +15,9 @@ from vllm_ascend_cache.eviction.request_priority import Misspellings
 
 logger = logging.getLogger("vllm.ascend_cache")
 
-# Comfortably within float32, which is what the device's buffers hold.
+# The device's buffers hold float32.
+_FLOAT32_MAX = 3.4e38
+# Beyond this an option has no further effect on an answer, and arithmetic with it could overflow.
 _LARGEST = 1e30
 
 _misspellings = Misspellings()
@@ -39,6 +42,10 @@ def finish(request: EngineCoreRequest, config: VllmConfig) -> None:
     # The prompt and the output end at the model's length anyway, and a worker keeps their sum in 32 bits.
     longest = config.model_config.max_model_len
     params.max_tokens, params.min_tokens = min(params.max_tokens, longest), min(params.min_tokens, longest)
+    params.temperature = min(params.temperature, _LARGEST)
+    params.repetition_penalty = min(max(params.repetition_penalty, 1 / _LARGEST), _LARGEST)
+    if params.logit_bias:
+        params.logit_bias = {token: min(max(bias, -_LARGEST), _LARGEST) for token, bias in params.logit_bias.items()}
     if params.prompt_logprobs is not None and compat.is_before_0_35():
         # Cached tokens would get unwritten memory for logprobs, and the API server dies of decoding that.
         params.skip_reading_prefix_cache = True
@@ -81,27 +88,23 @@ def _problems(params: SamplingParams, config: VllmConfig, has_tokenizer: bool) -
         if first < -1 <= last:
             yield "seed", f"{first} with n={params.n} would give one answer the seed -1, which means no seed"
 
-    for option in ("temperature", "repetition_penalty"):
-        if not getattr(params, option) <= _LARGEST:
-            yield option, f"must be a number no larger than {_LARGEST:g}; got {getattr(params, option)}"
-    if not all(abs(bias) <= _LARGEST for bias in (params.logit_bias or {}).values()):
-        yield "logit_bias", f"must hold numbers between -{_LARGEST:g} and {_LARGEST:g}"
+    if math.isnan(params.temperature):
+        yield "temperature", "must be a number; got nan"
+    if not params.repetition_penalty <= _FLOAT32_MAX:
+        yield "repetition_penalty", f"must be a number no larger than {_FLOAT32_MAX:g}; got {params.repetition_penalty}"
+    if not all(bias <= _FLOAT32_MAX for bias in (params.logit_bias or {}).values()):
+        yield "logit_bias", f"must hold numbers no larger than {_FLOAT32_MAX:g}"
 
     vocab = config.model_config.get_vocab_size()
     for option in ("allowed_token_ids", "stop_token_ids") if params.min_tokens else ("allowed_token_ids",):
         if outside := [token for token in getattr(params, option) or () if not 0 <= token < vocab]:
             yield option, f"holds {outside[0]}, but the model's token ids run from 0 to {vocab - 1}"
 
-    if params.prompt_logprobs is not None and config.lora_config:
-        # vllm-ascend's LoRA layers know the adapter of the sampled rows only, and read out of bounds for the others.
-        yield "prompt_logprobs", "(or echo with logprobs) is not supported with --enable-lora on the Ascend 310P"
     if (grammar := params.structured_outputs) and grammar.json_object is False:
         yield "structured_outputs", "must hold a constraint, and json_object is false"
     if params.bad_words and not has_tokenizer:
         yield "bad_words", "needs a tokenizer, and the engine was started with --skip-tokenizer-init"
-    # vllm-ascend accepts these on the 310P, and then ignores them.
-    if params.thinking_token_budget is not None:
-        yield "thinking_token_budget", "is not supported on the Ascend 310P"
+    # vllm-ascend accepts this on the 310P, and then ignores it.
     if compat.trace_decode_token_ids(params):
         yield "trace_decode_token_ids", "is not supported on the Ascend 310P"
 

@@ -1,35 +1,45 @@
 """The stock 310P model runner, telling our sampler where each row stands."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from typing_extensions import override
 from vllm.sampling_params import SamplingType
 from vllm.sequence import IntermediateTensors
-from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
+from vllm.v1.core.sched.output import GrammarOutput, NewRequestData, SchedulerOutput
 from vllm.v1.outputs import ModelRunnerOutput, SamplerOutput
 from vllm.v1.spec_decode.metadata import SpecDecodeMetadata
 from vllm.v1.worker.gpu_input_batch import CachedRequestState
 from vllm_ascend._310p.model_runner_310p import NPUModelRunner310
+from vllm_ascend._310p.npu_input_batch import NPUInputBatch310
 
 from vllm_ascend_cache.adapters import patches
 from vllm_ascend_cache.adapters.connector.arguments import hiding_ours
+from vllm_ascend_cache.adapters.lora_logits import adapters_by_token
 from vllm_ascend_cache.adapters.multimodal.encoder import EncodingRunner, Scheduled
 from vllm_ascend_cache.adapters.patches import overridden
-from vllm_ascend_cache.adapters.sampling import Sampling, core_for, seed_new_requests, seeds_for
+from vllm_ascend_cache.adapters.sampling import Sampling, core_for, note_prompts, seed_new_requests, seeds_for
 from vllm_ascend_cache.adapters.v0_23.lora import keep_base_model_tokens_apart
 from vllm_ascend_cache.adapters.v0_23.mtp import DrafterFixes
 from vllm_ascend_cache.adapters.v0_23.sampler import Sampler
 from vllm_ascend_cache.adapters.weights import WatchedRunner
+from vllm_ascend_cache.sampling.transfer import upload
 
 
 @patches.checked
 class ModelRunner(EncodingRunner, WatchedRunner, DrafterFixes, NPUModelRunner310):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        # Or stock would send every prompt to the device, and wait in each step for the last one's tokens.
+        patches.replace(NPUInputBatch310, "no_penalties", True)
         super().__init__(*args, **kwargs)
         self.sampler = Sampler(core_for(self.vllm_config))
         self.seeds = seeds_for(self.vllm_config)
+        self.prompts: dict[str, Sequence[int]] = {}
+        self._grammar_masks: dict[str, np.ndarray] = {}
+        self._processors_read_outputs = self.input_batch.logitsprocs_need_output_token_ids
 
     @override
     def load_model(self, *args: Any, **kwargs: Any) -> None:
@@ -65,10 +75,21 @@ class ModelRunner(EncodingRunner, WatchedRunner, DrafterFixes, NPUModelRunner310
 
     @override
     def _update_states(self, scheduler_output: SchedulerOutput) -> Callable[[], None] | None:
-        core = self.sampler.core
-        for request_id in scheduler_output.finished_req_ids & self.requests.keys():
+        core, step = self.sampler.core, scheduler_output
+        for request_id in step.finished_req_ids & self.requests.keys():
             core.generators.discard(self.requests[request_id].generator)
-        seed_new_requests(scheduler_output, self.seeds)
+        # 0.23 does not report what a forced reset preempts, until it resumes.
+        for request_id in step.finished_req_ids.union(
+            step.preempted_req_ids or (), step.scheduled_cached_reqs.resumed_req_ids
+        ):
+            core.forget(request_id)
+        seed_new_requests(step, self.seeds)
+        note_prompts(step, self.prompts)
+        # Stock then keeps the outputs up to date, as it does for bad words.
+        self.input_batch.logitsprocs_need_output_token_ids = self._processors_read_outputs or any(
+            request.sampling_params and request.sampling_params.thinking_token_budget is not None
+            for request in (*step.scheduled_new_reqs, *map(self.requests.get, step.scheduled_cached_reqs.req_ids))
+        )
         deferred = super()._update_states(scheduler_output)
         if scheduler_output.finished_req_ids:
             core.invalid_rows.flush()  # Stock has just waited for the device.
@@ -79,10 +100,23 @@ class ModelRunner(EncodingRunner, WatchedRunner, DrafterFixes, NPUModelRunner310
         """More input for a running request brings options of its own, but stock keeps the first generator."""
         request = super()._update_streaming_request(req_id, new_req_data)
         self.sampler.core.generators.discard(request.generator)
+        self.sampler.core.forget(req_id)
         request.generator = None
         if (params := request.sampling_params) and params.sampling_type == SamplingType.RANDOM_SEED:
             request.generator = torch.Generator(device=self.device).manual_seed(params.seed)
         return request
+
+    @override
+    def sample_tokens(self, grammar_output: GrammarOutput | None) -> object:
+        """Stock would take the logits to the host and back, to mask them there."""
+        masks = {}
+        if grammar_output and self.execute_model_state:
+            drafts = self.execute_model_state.scheduler_output.scheduled_spec_decode_tokens
+            ids = grammar_output.structured_output_request_ids
+            ends = np.cumsum([1 + len(drafts.get(request_id, ())) for request_id in ids])
+            masks = dict(zip(ids, np.split(grammar_output.grammar_bitmask, ends), strict=False))
+        self._grammar_masks = masks
+        return super().sample_tokens(None)
 
     @override
     def _sample(self, logits: torch.Tensor, spec_decode_metadata: SpecDecodeMetadata | None) -> SamplerOutput:
@@ -90,14 +124,34 @@ class ModelRunner(EncodingRunner, WatchedRunner, DrafterFixes, NPUModelRunner310
         batch.update_async_output_token_ids()
         count = batch.num_reqs
         # The positions that the model was given. `optimistic_seq_lens_cpu` drifts under async speculation.
-        lengths = self._positions_np_buf[self.query_start_loc.np[1 : count + 1] - 1] + 1
-        positions = (lengths - batch.num_prompt_tokens[:count]).tolist()
+        ends = self.query_start_loc.np[1 : count + 1]
+        positions = (self._positions_np_buf[ends - 1] + 1 - batch.num_prompt_tokens[:count]).tolist()
         draft_counts = spec_decode_metadata.num_draft_tokens if spec_decode_metadata else [0] * count
         states = [self.requests[request_id] for request_id in batch.req_ids]
         requests = [
-            Sampling(state.sampling_params, state.generator, position, num_drafts)
+            Sampling(
+                state.sampling_params,
+                state.generator,
+                position,
+                num_drafts,
+                state.req_id,
+                self.prompts.get(state.req_id, ()),
+                self._grammar_masks.get(state.req_id),
+            )
             for state, position, num_drafts in zip(states, positions, draft_counts, strict=True)
         ]
+
+        def inputs() -> torch.Tensor:
+            where = [at for end, back in zip(ends, draft_counts, strict=True) for at in range(end - 1 - back, end)]
+            return self.input_ids.gpu.index_select(0, upload(where, np.int32, self.device))
+
         drafts = spec_decode_metadata.draft_token_ids if spec_decode_metadata else None
+        outputs = [state.output_token_ids for state in states]
         # `lmhead_tensor_parallel_size` pads the rows.
-        return self.sampler(logits[: count + sum(draft_counts)], batch.sampling_metadata, requests, drafts)
+        logits = logits[: count + sum(draft_counts)]
+        return self.sampler(logits, batch.sampling_metadata, requests, drafts, outputs, inputs)
+
+    @override
+    def _get_prompt_logprobs_dict(self, hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> object:
+        with adapters_by_token(self.get_model(), hidden_states) if self.lora_config else nullcontext():
+            return super()._get_prompt_logprobs_dict(hidden_states, *args, **kwargs)

@@ -18,6 +18,7 @@ def calls(core: SamplerCore, requests: Sequence[SamplingParams], vocab: int, dev
     states = SimpleNamespace(max_num_reqs=count, vocab_size=vocab, prompt_len=SimpleNamespace(np=lengths))
     batch = SimpleNamespace(
         num_reqs=count,
+        req_ids=list(map(str, range(count))),
         idx_mapping_np=np.arange(count),
         expanded_idx_mapping=torch.arange(count, dtype=torch.int32, device=device),
         cu_num_logits_np=np.arange(count + 1),

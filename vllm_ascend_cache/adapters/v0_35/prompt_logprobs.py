@@ -1,6 +1,7 @@
 """Prompt logprobs without Triton. Stock launches vLLM's Triton kernels for them, which kills the engine on a 310P."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,10 @@ from vllm.v1.worker.gpu.sample import prompt_logprob
 from vllm.v1.worker.gpu.states import RequestState
 
 from vllm_ascend_cache.adapters import patches
+from vllm_ascend_cache.adapters.lora_logits import adapters_by_token
 from vllm_ascend_cache.adapters.patches import overridden
 from vllm_ascend_cache.sampling.logprobs import prompt_logprobs
+from vllm_ascend_cache.sampling.selection import pick
 from vllm_ascend_cache.sampling.transfer import upload
 
 
@@ -21,9 +24,11 @@ from vllm_ascend_cache.sampling.transfer import upload
 class PromptLogprobs(prompt_logprob.PromptLogprobsWorker):
     """vLLM's own bookkeeping, with the three functions that launch kernels swapped for the length of a call."""
 
-    def __init__(self, req_states: RequestState, device: torch.device, logprobs_mode: str) -> None:
+    def __init__(
+        self, req_states: RequestState, device: torch.device, logprobs_mode: str, lora_model: torch.nn.Module | None
+    ) -> None:
         super().__init__(req_states.max_num_reqs, device, logprobs_mode)
-        self._req_states = req_states
+        self._req_states, self._lora_model = req_states, lora_model
 
     @override
     def compute_prompt_logprobs(
@@ -32,13 +37,19 @@ class PromptLogprobs(prompt_logprob.PromptLogprobsWorker):
         with (
             overridden(prompt_logprob, "get_prompt_logprobs_token_ids", lambda *_: self._next_tokens(input_batch)),
             overridden(prompt_logprob, "compute_topk_scores", _top_scores),
+            self._with_adapters(hidden_states),
         ):
             return super().compute_prompt_logprobs(logits_fn, hidden_states, input_batch, *args)
 
     @override
-    def compute_prompt_token_id_logprobs(self, *args: Any) -> dict[str, torch.Tensor]:
-        with overridden(prompt_logprob, "compute_token_logprobs", _token_logprobs):
-            return super().compute_prompt_token_id_logprobs(*args)
+    def compute_prompt_token_id_logprobs(
+        self, logits_fn: Callable[..., torch.Tensor], hidden_states: torch.Tensor, *args: Any
+    ) -> dict[str, torch.Tensor]:
+        with overridden(prompt_logprob, "compute_token_logprobs", _token_logprobs), self._with_adapters(hidden_states):
+            return super().compute_prompt_token_id_logprobs(logits_fn, hidden_states, *args)
+
+    def _with_adapters(self, hidden_states: torch.Tensor) -> AbstractContextManager[None]:
+        return adapters_by_token(self._lora_model, hidden_states) if self._lora_model else nullcontext()
 
     def _next_tokens(self, batch: InputBatch) -> torch.Tensor:
         """For each token of the batch, the one after it. Past the end of a prompt, anything."""
@@ -54,4 +65,4 @@ def _top_scores(logits: torch.Tensor, count: int, tokens: torch.Tensor, logits_m
 
 
 def _token_logprobs(logits: torch.Tensor, token_ids: torch.Tensor) -> torch.Tensor:
-    return logits.log_softmax(1, torch.float32).gather(1, token_ids)
+    return pick(logits.log_softmax(1, torch.float32), token_ids)

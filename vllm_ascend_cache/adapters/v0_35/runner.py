@@ -1,18 +1,21 @@
 """The stock 310P model runner, with our samplers."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from typing_extensions import override
 from vllm.config import VllmConfig
-from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
+from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm_ascend._310p.worker.v2.model_runner import NPUModelRunner310V2
 
 from vllm_ascend_cache.adapters import patches
 from vllm_ascend_cache.adapters.connector.arguments import hiding_ours
 from vllm_ascend_cache.adapters.multimodal.encoder import EncodingRunner
-from vllm_ascend_cache.adapters.sampling import core_for, seed_new_requests, seeds_for
+from vllm_ascend_cache.adapters.sampling import core_for, note_prompts, seed_new_requests, seeds_for
 from vllm_ascend_cache.adapters.v0_35.prompt_logprobs import PromptLogprobs
 from vllm_ascend_cache.adapters.v0_35.sampler import DraftVerifier, Sampler
 from vllm_ascend_cache.adapters.weights import WatchedRunner
@@ -24,6 +27,7 @@ class ModelRunner(EncodingRunner, WatchedRunner, NPUModelRunner310V2):
         super().__init__(vllm_config, device)
         self.core = core_for(vllm_config)
         self.seeds = seeds_for(vllm_config)
+        self.prompts: dict[str, Sequence[int]] = {}
 
     @staticmethod
     @override
@@ -46,9 +50,12 @@ class ModelRunner(EncodingRunner, WatchedRunner, NPUModelRunner310V2):
         if self.is_pooling_model:
             return
         self.sampler = Sampler(self.core, self.req_states, self.device)
+        self.sampler.prompts = self.prompts
         if self.speculative_config is not None:
             self.rejection_sampler = DraftVerifier(self.sampler, self.speculative_config, self.device)
-        self.prompt_logprobs_worker = PromptLogprobs(self.req_states, self.device, self.core.logprobs_mode)
+        self.prompt_logprobs_worker = PromptLogprobs(
+            self.req_states, self.device, self.core.logprobs_mode, self.model if self.lora_config else None
+        )
         patches.replace(self.model_state, "prompt_logprobs_worker", self.prompt_logprobs_worker)
 
     @override
@@ -60,9 +67,21 @@ class ModelRunner(EncodingRunner, WatchedRunner, NPUModelRunner310V2):
     def finish_requests(self, scheduler_output: SchedulerOutput) -> None:
         """The first thing in every step."""
         seed_new_requests(scheduler_output, self.seeds)
+        note_prompts(scheduler_output, self.prompts)
         super().finish_requests(scheduler_output)
         if scheduler_output.finished_req_ids:
             self.core.invalid_rows.flush()  # Stock has just waited for the device.
+
+    @override
+    def sample(
+        self, hidden_states: torch.Tensor, input_batch: InputBatch, grammar_output: GrammarOutput | None
+    ) -> object:
+        """Stock would send a byte for each token of every row."""
+        self.sampler.grammar_masks = {}
+        if grammar_output and (ids := grammar_output.structured_output_request_ids):
+            # Each request has room for the most drafts.
+            self.sampler.grammar_masks = dict(zip(ids, np.split(grammar_output.grammar_bitmask, len(ids)), strict=True))
+        return super().sample(hidden_states, input_batch, None)
 
     @override
     def _remove_request(self, req_id: str) -> bool:

@@ -1,5 +1,6 @@
 """The 310P sampler and draft verifier of release line 0.35, over our core."""
 
+from collections.abc import Sequence
 from functools import cache
 
 import numpy as np
@@ -15,8 +16,9 @@ from vllm_ascend._310p.worker.v2.sampler import Ascend310PSampler
 
 from vllm_ascend_cache.adapters import patches
 from vllm_ascend_cache.adapters.sampling import Sampling, rows_of
-from vllm_ascend_cache.sampling.core import Processor, Sampled, SamplerCore
+from vllm_ascend_cache.sampling.core import Sampled, SamplerCore
 from vllm_ascend_cache.sampling.drafts import PLACEHOLDER, verify
+from vllm_ascend_cache.sampling.rows import reads_output
 from vllm_ascend_cache.sampling.transfer import upload
 
 # Warm-up batches use slots that no request was added to.
@@ -25,11 +27,14 @@ _NO_REQUEST = SamplingParams(temperature=0)
 
 @patches.checked
 class Sampler(Ascend310PSampler):
-    """Keeps stock's logit bias and penalties, and the buffers that the drafter reads."""
+    """Keeps stock's buffers, which the drafter reads."""
 
     def __init__(self, core: SamplerCore, req_states: RequestState, device: torch.device) -> None:
         super().__init__(req_states.max_num_reqs, device, req_states.vocab_size, req_states)
         self.core = core
+        # The runner fills these, by request id.
+        self.prompts: dict[str, Sequence[int]] = {}
+        self.grammar_masks: dict[str, np.ndarray] = {}
         self._params: dict[int, SamplingParams] = {}
         self._ones = torch.ones(self.max_num_reqs, dtype=torch.int32, device=device)
         self._zeros = torch.zeros_like(self._ones)
@@ -43,6 +48,12 @@ class Sampler(Ascend310PSampler):
     def remove_request(self, req_idx: int) -> None:
         self._params.pop(req_idx, None)
         self.core.generators.discard(self._source_generators.pop(req_idx, None))
+        self.core.forget(req_idx)
+
+    @override
+    def needs_cpu_token_history(self, idx_mapping_np: np.ndarray) -> bool:
+        """The runner then waits for each step's tokens. Penalties do without."""
+        return any(reads_output(self._params.get(slot, _NO_REQUEST)) for slot in idx_mapping_np.tolist())
 
     @override
     def __call__(self, logits: torch.Tensor, input_batch: InputBatch) -> SamplerOutput:
@@ -63,35 +74,34 @@ class Sampler(Ascend310PSampler):
         # Not `prefill_len`: after a preemption that includes the output so far.
         positions = (batch.seq_lens_np[: len(slots)] - states.prompt_len.np[slots]).tolist()
         requests = [
-            Sampling(self._params.get(slot, _NO_REQUEST), self._source_generators.get(slot), position, end - start - 1)
-            for slot, position, start, end in zip(slots, positions, starts, starts[1:], strict=False)
+            Sampling(
+                self._params.get(slot, _NO_REQUEST),
+                self._source_generators.get(slot),
+                position,
+                end - start - 1,
+                slot,
+                self.prompts.get(request_id, ()),
+                self.grammar_masks.get(request_id),
+            )
+            for request_id, slot, position, start, end in zip(
+                batch.req_ids, slots, positions, starts, starts[1:], strict=False
+            )
         ]
 
         @cache
-        def inputs() -> list[int]:
-            return _inputs_by_row(batch).tolist()
+        def inputs() -> torch.Tensor:
+            return batch.input_ids.index_select(0, batch.logits_indices)
 
-        def output_of(index: int) -> list[int]:
+        @cache
+        def inputs_on_host() -> list[int]:
+            return inputs().tolist()
+
+        def output_of(index: int) -> Sequence[int]:
             slot = slots[index]
-            output = states.all_token_ids.np[slot, states.prompt_len.np[slot] : states.total_len.np[slot]].tolist()
-            return output + inputs()[starts[index] + 1 : starts[index + 1]] if requests[index].num_drafts else output
+            return states.all_token_ids.np[slot, states.prompt_len.np[slot] : states.total_len.np[slot]]
 
-        return self.core.sample(logits, rows_of(requests, output_of), self._stock_steps(batch))
-
-    def _stock_steps(self, batch: InputBatch) -> Processor | None:
-        slots, owners = batch.idx_mapping_np, batch.expanded_idx_mapping
-        has_bias = self._use_logit_bias[slots].any()
-        if not has_bias and not self._use_penalty[slots].any():
-            return None
-
-        def apply(logits: torch.Tensor) -> torch.Tensor:
-            if has_bias:
-                self.logit_bias_state.apply(logits, owners, {}, self._logit_bias)
-            drafts = (_inputs_by_row(batch), batch.expanded_local_pos) if batch.num_draft_tokens else ()
-            self._apply_penalties(logits, owners, slots, *drafts)
-            return logits
-
-        return apply
+        rows = rows_of(requests, output_of, lambda index: inputs_on_host()[starts[index] + 1 : starts[index + 1]])
+        return self.core.sample(logits, rows, inputs=inputs)
 
 
 @patches.checked
@@ -125,7 +135,3 @@ class DraftVerifier(RejectionSampler310V2):
             num_sampled=num_sampled,
             num_rejected=num_rejected,
         )
-
-
-def _inputs_by_row(batch: InputBatch) -> torch.Tensor:
-    return batch.input_ids.index_select(0, batch.logits_indices)

@@ -14,6 +14,7 @@ from vllm_ascend_cache.cli import geometry
 from vllm_ascend_cache.cli.doctor import Finding
 from vllm_ascend_cache.cli.doctor.host import DEVICE_CHECKS
 from vllm_ascend_cache.kv_offload.worker.self_test import self_test
+from vllm_ascend_cache.sampling.bitmasks import pack
 from vllm_ascend_cache.sampling.core import SamplerCore
 from vllm_ascend_cache.sampling.drafts import verify
 from vllm_ascend_cache.sampling.logprobs import prompt_logprobs
@@ -30,6 +31,11 @@ _OPTIONS = [
     Options(temperature=2, top_p=0.99),
     Options(min_p=0.1, bad_words_token_ids=[[7], [1, 2]]),
     Options(allowed_token_ids=[3, 5, 8], min_tokens=4, all_stop_token_ids=[3]),
+    # Mostly masked rows, which a sort that pads with a finite number would get wrong.
+    Options(top_k=20, top_p=0.95, min_p=0.5),
+    Options(top_k=20, top_p=0.95, allowed_token_ids=[3, 5_000, 80_000]),
+    Options(top_p=0.95, allowed_token_ids=[3, 5_000, 80_000]),
+    Options(top_k=5, logit_bias={7: 9.5}, repetition_penalty=1.5, frequency_penalty=0.5, presence_penalty=0.5),
 ]
 _WITHOUT_PLUGIN = f"Report this output. Until it is mended, {variable('enable')}=0 gives stock vllm-ascend."
 _ADVICE = {
@@ -65,7 +71,8 @@ class _BesideTheCpu(TorchDispatchMode):
         actual = [one.cpu() for one in tree_leaves(results)]
         expected = tree_leaves(operator(*cpu_args, **(cpu_kwargs | ({"device": "cpu"} if "device" in kwargs else {}))))
         if name == "sort":  # Equal values may come in any order.
-            actual[1], expected[1] = cpu_args[0].gather(-1, actual[1]), expected[0]
+            order = actual[1].clamp(0, actual[1].shape[-1] - 1)
+            actual[1:], expected[1:] = [actual[1], cpu_args[0].gather(-1, order)], [order, expected[0]]
         self.agrees[name] = self.agrees.get(name, True) and all(map(_is_close, actual, expected))
         return results
 
@@ -81,11 +88,18 @@ def _is_close(actual: torch.Tensor, expected: torch.Tensor) -> bool:
 def _sample(device: torch.device, full_sort: bool = False) -> list[int]:
     """Goes down every path of the sampler."""
     logits = (3 * torch.randn(len(_OPTIONS), _VOCAB, generator=torch.Generator().manual_seed(0))).half().to(device)
-    rows = [Row(options, torch.Generator().manual_seed(seed), 1, [1]) for seed, options in enumerate(_OPTIONS)]
+    rows = [Row(one, torch.Generator().manual_seed(seed), 1, [1], [7], seed) for seed, one in enumerate(_OPTIONS)]
+    rows[2] = rows[2]._replace(grammar=pack([31, 32, 70_000, _VOCAB - 1], _VOCAB))
+    fed = torch.ones(len(rows), dtype=torch.int32).to(device)
     tokens = []
-    for mode, count in [("raw_logprobs", len(rows)), ("processed_logprobs", len(rows)), ("raw_logprobs", 1)]:
+    for mode, count in [
+        ("raw_logprobs", len(rows)),
+        ("processed_logprobs", len(rows)),
+        ("raw_logprobs", 1),
+        ("raw_logprobs", 3),
+    ]:
         core = SamplerCore(mode, full_sort, lambda count: None)
-        tokens.append(core.sample(logits[:count], rows[:count]).tokens)
+        tokens.append(core.sample(logits[:count], rows[:count], inputs=lambda: fed).tokens)
         core.invalid_rows.flush()
     prompt_logprobs(logits, tokens[0].long(), 2, "raw_logprobs")
     tokens.append(verify(tokens[0], tokens[0][:5].clone(), [3, 2, 0], 4).tokens.flatten())

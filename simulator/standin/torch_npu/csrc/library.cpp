@@ -19,7 +19,8 @@ TORCH_LIBRARY_IMPL(_, PrivateUse1, m) { m.fallback(on_host()); }
 
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   // These have device-generic kernels, which would win over the fallback.
-  for (auto name : {"copy_", "convolution", "native_layer_norm", "index_copy_"}) m.impl(name, on_host());
+  for (auto name : {"copy_", "convolution", "native_layer_norm", "index_copy_", "constant_pad_nd"})
+    m.impl(name, on_host());
   m.impl("_local_scalar_dense", read_scalar);
   m.impl("empty.memory_format", empty);
   m.impl("empty_strided", empty_strided);
@@ -82,7 +83,7 @@ TORCH_LIBRARY(npu_standin, m) {
   m.def("count_nz_conversion", [] { ++counters.nz_conversions; });
   m.def("totals", [] {
     return std::vector<int64_t>{counters.synchronisations, counters.bytes_to_device, counters.bytes_to_host,
-                                counters.nz_conversions};
+                                counters.nz_conversions, counters.device_bytes};
   });
   m.def("launches", [] {
     c10::Dict<std::string, int64_t> launches;

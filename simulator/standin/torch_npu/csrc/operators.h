@@ -69,6 +69,19 @@ c10::SmallVector<Tensor, 8> operands_of(const c10::FunctionSchema& schema, c10::
   return operands;
 }
 
+int64_t bytes_read(const std::string& name, const c10::FunctionSchema& schema, c10::ArrayRef<IValue> arguments) {
+  static Names overwrite_self{"copy_", "fill_", "zero_"};
+  int64_t bytes = 0;
+  for (size_t i = overwrite_self.contains(name); i < arguments.size(); ++i) {
+    if (schema.arguments()[i].is_out()) continue;
+    map_tensors(arguments[i], [&](const Tensor& t) {
+      if (t.is_privateuseone()) bytes += t.numel() * t.element_size();
+      return t;
+    });
+  }
+  return bytes;
+}
+
 void call_cpu_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const auto& schema = op.schema();
   Aliases aliases;
@@ -110,17 +123,26 @@ void run_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   }
 
   const auto operands = operands_of(schema, arguments);
-  check_operator(name, schema.argumentIndexWithName("generator").has_value(), operands);
+  check_operator(name, schema.argumentIndexWithName("generator").has_value(), arguments, operands);
   const Position position = launch(name, operands);
   counters.nz_conversions += nz_conversions(name, operands);
   if (waits_for_result(name, arguments)) wait_for(streams.now(position.stream));
   const bool moves = name == "copy_" ? operands[0].dtype() == operands[1].dtype()
                                      : only_moves_values(name) || schema.name().starts_with("c10d::");
 
+  const bool picks = name == "gather" || name == "index_select" || name == "index";  // These read only what they return.
+  if (!picks) counters.device_bytes += bytes_read(name, schema, arguments);
+  std::optional<int64_t> descending_axis;
+  if (name == "sort" && arguments[*schema.argumentIndexWithName("descending")].toBool())
+    descending_axis = arguments[*schema.argumentIndexWithName("dim")].toInt();
+
   call_cpu_kernel(op, stack);
-  for (const IValue& result : torch::jit::last(*stack, schema.returns().size())) {
+  const auto results = torch::jit::last(*stack, schema.returns().size());
+  if (descending_axis) let_in_pads(host_alias(results[0].toTensor()), host_alias(results[1].toTensor()), *descending_axis);
+  for (const IValue& result : results) {
     map_tensors(result, [&](const Tensor& t) {
       if (!t.is_privateuseone()) return t;
+      counters.device_bytes += (picks ? 2 : 1) * t.numel() * t.element_size();
       check_dtype(t.scalar_type());
       if (saturating && !moves) saturate(host_alias(t));
       streams.note({range_of(t), position, /*raw=*/false});
