@@ -143,7 +143,11 @@ def test_media_options_count_where_they_differ_from_what_the_model_gets_with_no_
     assert keys(mm_device_do_normalize=default, video_pruning_method="vidcom2") == plain
     assert keys(video_pruning_rate=0.5, video_pruning_method="evs") == pruned
     pairs = [
-        (plain, keys(mm_device_do_normalize=not default)),
         (pruned, keys(video_pruning_rate=0.5, video_pruning_method="vidcom2")),
     ]
+    if default:
+        pairs.append((plain, keys(mm_device_do_normalize=False)))
+    else:
+        # On 0.30 this model cannot normalise on the device, and vLLM overrules the flag.
+        assert LINE == "0.30" and keys(mm_device_do_normalize=True) == plain
     assert all(ours != theirs for pair in pairs for ours, theirs in zip(*pair, strict=True))

@@ -43,6 +43,8 @@ class AdmissionGate:
         self._owed: int | None = None
         # The waiting request that found no room in this step.
         self.refused: Request | None = None
+        # Whether it asked for room for a load, which can take more than computing does.
+        self.refused_a_load = False
         self.num_deferred: Counter[str] = Counter()
         # The head of the queue is refused again in every step, and counts once.
         self._head_lacked_slot = False
@@ -80,7 +82,7 @@ class AdmissionGate:
         else:
             blocks = self._admit(request, num_new_tokens, kwargs)
         if blocks is None:
-            self.refused = request
+            self.refused, self.refused_a_load = request, bool(kwargs.get("num_external_computed_tokens"))
         return blocks
 
     def _admit(self, request: Request, num_new_tokens: int, kwargs: dict[str, Any]) -> KVCacheBlocks | None:

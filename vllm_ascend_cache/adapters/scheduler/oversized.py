@@ -19,7 +19,7 @@ else:
 
 logger = logging.getLogger("vllm.ascend_cache")
 
-# Enough for a restore, which can need more room, to have given way first.
+# A refusal can be due to a step that is still in flight.
 _REFUSALS_TO_GIVE_UP = 10
 
 
@@ -30,7 +30,8 @@ class OversizedRequestsMixin(_Scheduler):
     def update_from_output(self, step: SchedulerOutput, output: ModelRunnerOutput) -> dict[int, EngineCoreOutputs]:
         outputs = super().update_from_output(step, output)
         request, pool = self.admission_gate.refused, self.kv_cache_manager.block_pool
-        if request is None or request.is_finished() or pool.get_num_free_blocks() < pool.num_gpu_blocks - 1:
+        is_empty = pool.get_num_free_blocks() >= pool.num_gpu_blocks - 1
+        if request is None or request.is_finished() or not is_empty or self.admission_gate.refused_a_load:
             self._num_refusals = 0
             return outputs
         self._num_refusals += 1
