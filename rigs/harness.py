@@ -13,6 +13,7 @@ from pathlib import Path
 from unittest import mock
 
 import httpx
+import pytest
 
 from rigs.servers import free_port
 
@@ -36,6 +37,11 @@ _READ_ON_IMPORT = {"NPU_STANDIN_SATURATE", "VLLM_BATCH_INVARIANT", "VLLM_LOGGING
 multiprocessing.set_forkserver_preload(["vllm.entrypoints.llm"])
 
 _llm = None
+
+
+def full_except_on(line):
+    """For a slow test of code that the lines share: `make test` runs it on one of them."""
+    return pytest.mark.line(LINE) if line == LINE else pytest.mark.full
 
 
 def _start(log, model, options, env):

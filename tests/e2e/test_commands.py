@@ -31,6 +31,7 @@ def configured(tmp_path):
         yield run
 
 
+@harness.full_except_on("0.30")
 def test_the_doctor_passes_a_working_installation(configured):
     done = configured("doctor --json")
     findings = {one["check"]: one for one in json.loads(done.stdout)}
@@ -47,7 +48,9 @@ def test_the_doctor_passes_a_working_installation(configured):
         "block copies",
     )
     assert {findings[check]["status"] for check in checks} == {"ok"} and "maxmemory" in findings["store"]["advice"]
-    assert all(name in findings["operators"]["detail"] for name in ("sort", "softmax", "gather", "argmax", "scatter_"))
+    assert all(
+        name in findings["operators"]["detail"] for name in ("sort", "softmax", "gather", "argmax", "bitwise_and")
+    )
 
 
 @pytest.mark.full

@@ -29,6 +29,7 @@ ENGINES = {
     ),
 }
 MARKS = {"two_shards": pytest.mark.line("0.23"), "cramped_sync": pytest.mark.full}
+MARKS["batch_invariant"] = harness.full_except_on("0.23")
 if harness.LINE == "0.23":
     MARKS["two_ranks"] = pytest.mark.full  # `two_shards` has two ranks too.
 

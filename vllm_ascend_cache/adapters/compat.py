@@ -7,6 +7,7 @@ Nothing here has a default: a rename upstream must fail, not change what we do. 
 from __future__ import annotations
 
 from collections.abc import Collection
+from copy import copy
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -157,6 +158,14 @@ def unusual_media_options(config: ModelConfig) -> dict[str, object]:
 def is_tensorized(adapter: LoRARequest) -> bool:
     """Its weights are then not those at its path."""
     return is_before_0_35() and bool(adapter.tensorizer_config_dict)
+
+
+def without_arrays(params: SamplingParams) -> SamplingParams:
+    """A copy without the options that vLLM has yet to check and to turn into arrays."""
+    params = copy(params)
+    if not is_before_0_35():
+        params.prompt_logprob_token_ids = None
+    return params
 
 
 def trace_decode_token_ids(params: SamplingParams) -> list[int] | None:

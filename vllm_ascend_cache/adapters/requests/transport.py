@@ -11,6 +11,7 @@ from vllm import PoolingParams, SamplingParams, envs
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
+from vllm_ascend_cache.adapters import compat
 from vllm_ascend_cache.adapters.requests.refusal import Refusal
 
 # Far below Python's recursion limit, which each process on the way reaches at another depth.
@@ -21,6 +22,7 @@ _CONTAINERS = (dict, list, tuple)
 def check_params(params: SamplingParams | PoolingParams) -> None:
     if isinstance(params, SamplingParams):
         _check_depth(params.extra_args)
+        params = compat.without_arrays(params)
     if isinstance(params, SamplingParams | PoolingParams):
         _check(params, SamplingParams if isinstance(params, SamplingParams) else PoolingParams)
 
