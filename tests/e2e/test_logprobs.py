@@ -119,7 +119,8 @@ def test_a_request_that_would_kill_the_engine_is_refused_by_name(engine, option,
 
 def test_extreme_values_that_have_a_meaning_are_served(engine):
     best, second = lookup.TABLE[1].float().topk(2).indices.tolist()
-    extras = [dict(temperature=0, logit_bias={best: -math.inf}), dict(temperature=1e38, allowed_token_ids=[9])]
+    hottest = 1e39 if harness.LINE == "0.23" else 2  # Later lines refuse more than 2 by themselves.
+    extras = [dict(temperature=0, logit_bias={best: -math.inf}), dict(temperature=hottest, allowed_token_ids=[9])]
     extras += [dict(logit_bias={9: 1e38}), dict(logit_bias={9: -math.inf}, allowed_token_ids=[9])]
     assert engine.tokens([[1]] * 4, [dict(max_tokens=1, **each) for each in extras]) == [[second], [9], [9], [9]]
 

@@ -62,6 +62,9 @@ class ModelRunner(EncodingRunner, WatchedRunner, NPUModelRunner310V2):
     def _dummy_sampler_run(self, hidden_states: torch.Tensor) -> None:
         super()._dummy_sampler_run(hidden_states)
         self.core.invalid_rows.discard()
+        # vLLM leaves its made-up requests in their slots.
+        for slot in range(len(hidden_states)):
+            self.sampler.remove_request(slot)
 
     @override
     def finish_requests(self, scheduler_output: SchedulerOutput) -> None:
