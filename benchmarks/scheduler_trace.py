@@ -4,20 +4,35 @@
 
 Requests arrive at their recorded times, overlap, and decode their recorded output lengths. To
 keep a run short, one token stands for 32 of the trace's, so a block holds 16 tokens for its 512.
+A trace of smaller blocks is cut into blocks of 512 tokens too.
 """
 
 import argparse
+import gzip
 import json
 from collections import deque
 from pathlib import Path
 
 from rigs.scheduler import LINE, Rig
+from vllm_ascend_cache.trace.reader import read_trace
 
 SCALE = 32
 BLOCK_SIZE = 512 // SCALE
 CHUNK_SIZE = 2048 // SCALE
 # 20 ms a token, at which the cluster that served the trace has about 25 requests running.
 STEP_MS = 20 * SCALE
+
+
+def read(path: Path) -> list[dict]:
+    with path.open("rb") as file:
+        block_size = read_trace(file).block_size
+    with (gzip.open if path.suffix == ".gz" else open)(path, "rt") as lines:
+        records = [json.loads(line) for line in lines if line.strip()]
+    for record in records:
+        ids = record["hash_ids"]
+        ends = range(512, record["input_length"] + 512, 512)
+        record["hash_ids"] = [ids[min((end - 1) // block_size, len(ids) - 1)] for end in ends]
+    return sorted(records, key=lambda record: record["timestamp"])
 
 
 def hit_rate(trace: list[dict], num_blocks: int, layout: str, stock: bool) -> float:
@@ -44,8 +59,7 @@ def main() -> None:
     parser.add_argument("--blocks", type=int, nargs="+", default=[2000, 5000, 10000])
     parser.add_argument("--layouts", nargs="+", choices=["dense", "hybrid"], default=["dense", "hybrid"])
     arguments = parser.parse_args()
-    trace = [json.loads(line) for line in arguments.trace.read_text().splitlines() if line.strip()]
-    trace.sort(key=lambda record: record["timestamp"])
+    trace = read(arguments.trace)
 
     rows = ["| Line | Model | Blocks | Stock | Plugin | Ratio |", "|---|---|---|---|---|---|"]
     for layout in arguments.layouts:

@@ -27,7 +27,7 @@ from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
 from vllm_ascend_cache import settings
-from vllm_ascend_cache.adapters import scheduler
+from vllm_ascend_cache.adapters import compat, scheduler
 from vllm_ascend_cache.adapters.connector import arguments
 
 LINE = version("vllm").rpartition(".")[0]
@@ -101,6 +101,7 @@ class Rig:
         hash_block_size: int | None = None,
         num_drafts: int = 0,
         prefix_caching: bool = True,
+        retention_interval: int = 0,
         max_model_len: int = 1 << 18,
         options: dict[str, Any] | None = None,
         kv_transfer_config: Any = None,
@@ -123,8 +124,11 @@ class Rig:
             config.cache_config.mamba_block_size = block_size
             if IS_BEFORE_0_35:
                 config.cache_config.mamba_cache_mode = "align" if prefix_caching else "none"
-        if LINE != "0.23" and arguments.is_ours(config):
-            config.cache_config.prefix_cache_retention_interval = None
+        if LINE != "0.23":
+            config.cache_config.prefix_cache_retention_interval = retention_interval
+            config.cache_config.prefix_match_unit = hash_block_size
+        if not stock and STATE in LAYOUTS[layout]:
+            compat.cache_every_state(config.cache_config)
         if IS_BEFORE_0_35:
             managers.register_all_kvcache_specs(config)
 

@@ -64,6 +64,25 @@ def asked_twice(source: Source) -> Iterator[Prompt]:
     return _sessions(source, lambda: 2, lambda: source.random.lognormvariate(4.5, 1))
 
 
+def coding_agents(
+    source: Source, num_users: int = 16, first_prompt: int = 20, pause_spread: float = 0.6, break_chance: float = 0.02
+) -> Iterator[Prompt]:
+    """A fixed number of agents, each with a pace of its own. Now and then one takes a break, or compacts its prompt."""
+    rng, system = source.random, source.blocks(2)
+
+    def new_task(now: float) -> tuple[float, float, Prompt]:
+        return now + rng.random(), rng.lognormvariate(0, 0.7), system + source.about(first_prompt)
+
+    due = sorted(new_task(0) for _ in range(num_users))
+    while True:
+        now, pace, prompt = due[0]
+        yield prompt
+        pause = pace * rng.lognormvariate(0, pause_spread) * (20 if rng.random() < break_chance else 1)
+        kept = prompt[: 2 + first_prompt // 2] if len(prompt) > 4 * first_prompt else prompt
+        next_turn = now + pause, pace, kept + source.about(first_prompt / 12)
+        heapq.heapreplace(due, new_task(now) if rng.random() < 0.04 else next_turn)
+
+
 def scans(source: Source) -> Iterator[Prompt]:
     """Shared documents, interrupted by batch jobs that read long prompts once."""
     documents = shared_documents(source, num_documents=600)
@@ -92,7 +111,17 @@ def changing_habits(source: Source) -> Iterator[Prompt]:
 
 TRAFFIC: dict[str, Callable[[Source], Iterator[Prompt]]] = {
     kind.__name__.replace("_", " "): kind
-    for kind in (shared_documents, agent_loops, scans, sudden_shift, chats, asked_twice, cycle, changing_habits)
+    for kind in (
+        shared_documents,
+        agent_loops,
+        coding_agents,
+        scans,
+        sudden_shift,
+        chats,
+        asked_twice,
+        cycle,
+        changing_habits,
+    )
 }
 
 

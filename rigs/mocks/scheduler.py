@@ -30,6 +30,11 @@ def get_group_id(key):
     return 0
 
 
+@stands_for(f"{_CORE}.kv_cache_utils")
+def make_block_hash_with_group_id(block_hash, group_id):
+    return block_hash + group_id.to_bytes(4, "big")
+
+
 @stands_for("vllm.v1.request")
 class RequestStatus(enum.Enum):
     WAITING = enum.auto()

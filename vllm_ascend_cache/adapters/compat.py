@@ -45,7 +45,7 @@ PRIVATE_NAMES = (
     Private("vllm.renderers.base:BaseRenderer", "_process_multimodal _process_tokens _process_tokens_async"),
     Private("vllm.v1.structured_output:StructuredOutputManager", "_create_grammar", _ONLY_0_23),
     Private(_SCHEDULER, "_free_request _preempt_request _inflight_prefills _update_from_kv_xfer_finished"),
-    Private(_SCHEDULER, "_mamba_block_aligned_split", _OLD),
+    Private(_SCHEDULER, "_mamba_block_aligned_split"),
     Private(
         _SCHEDULER,
         "_is_blocked_waiting_status _select_waiting_queue_for_scheduling _try_promote_blocked_waiting_request "
@@ -134,6 +134,16 @@ def prefix_match_unit(config: CacheConfig) -> int | None:
     return None if is_0_23() else config.prefix_match_unit
 
 
+def retention_interval(config: CacheConfig) -> int | None:
+    return None if is_0_23() else config.prefix_cache_retention_interval
+
+
+def cache_every_state(config: CacheConfig) -> None:
+    """By default, newer lines cache only the states that they choose. We choose, and evict the others first."""
+    if retention_interval(config) == 0 and prefix_match_unit(config) is None:
+        config.prefix_cache_retention_interval = None
+
+
 def calculate_kv_scales(config: CacheConfig) -> bool | None:
     return config.calculate_kv_scales if is_0_23() else None
 
@@ -188,6 +198,21 @@ def collects_stats(scheduler: Scheduler) -> bool:
 def max_admission_blocks(manager: SingleTypeKVCacheManager) -> int | None:
     """A sliding window's limit for one request."""
     return manager._max_admission_blocks_per_request if is_before_0_35() else manager.max_admission_blocks_per_request
+
+
+def num_hash_lookahead_tokens(scheduler: Scheduler) -> int:
+    return 0 if is_before_0_35() else scheduler.num_hash_lookahead_tokens
+
+
+def num_dropped_blocks(scheduler: Scheduler) -> int:
+    """With MTP, a hybrid model's lookup on 0.23 gives up the last block that matches."""
+    return int(is_0_23() and scheduler.use_eagle)
+
+
+def keep_shared_prefix_state(request: Request, num_tokens: int) -> None:
+    """From 0.30 on, vLLM looks here for a state that it must neither skip nor demote."""
+    if not is_0_23():
+        request.shared_prefix_boundary = max(request.shared_prefix_boundary, num_tokens)
 
 
 def kind_of_group(group: Any) -> str:

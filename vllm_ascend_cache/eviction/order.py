@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 Key = TypeVar("Key", bound=Hashable)
@@ -13,6 +14,14 @@ MAX_COUNTED_HITS = 63
 def history_limit(capacity: int) -> int:
     """How many evicted keys a cache of `capacity` blocks remembers."""
     return max(min(16 * capacity, 1 << 18), 1 << 16, capacity)
+
+
+@dataclass(frozen=True, slots=True)
+class Turn(Generic[Key]):
+    """The blocks of a prompt that are its conversation's alone, head first."""
+
+    earlier: list[Key]
+    added: list[Key]
 
 
 class Order(ABC, Generic[Key]):
@@ -29,11 +38,15 @@ class Order(ABC, Generic[Key]):
     def is_in_use(self, key: Key) -> bool: ...
 
     @abstractmethod
-    def use(self, keys: Sequence[Key]) -> list[Key]:
+    def has_seen(self, key: Key) -> bool: ...
+
+    @abstractmethod
+    def use(self, keys: Sequence[Key], is_answer: bool) -> list[Key]:
         """Returns those of `keys` that are remembered as evicted."""
 
     @abstractmethod
-    def release(self, keys: Sequence[Key]) -> None: ...
+    def release(self, keys: Sequence[Key]) -> Turn[Key] | None:
+        """Returns the turn, if they continue a conversation."""
 
     @abstractmethod
     def evict(self, count: int) -> list[Key]: ...
@@ -62,7 +75,10 @@ class HitsThenRecency(Order[Key]):
     def is_in_use(self, key: Key) -> bool:
         return key in self._in_use
 
-    def use(self, keys: Sequence[Key]) -> list[Key]:
+    def has_seen(self, key: Key) -> bool:
+        return key in self or key in self._evicted
+
+    def use(self, keys: Sequence[Key], is_answer: bool) -> list[Key]:
         returned = []
         for key in keys:
             if (hits := self._idle.pop(key, None)) is not None:

@@ -1,25 +1,27 @@
 """The one interface through which a pool, a tier or a replay decides what to evict."""
 
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Generic, NamedTuple
 
 from vllm_ascend_cache.eviction.buckets import PriorityBuckets
 from vllm_ascend_cache.eviction.learned import LearnedOrder
-from vllm_ascend_cache.eviction.order import HitsThenRecency, Key, Order
+from vllm_ascend_cache.eviction.order import HitsThenRecency, Key, Order, Turn
 from vllm_ascend_cache.eviction.priority import Grants
 
-_ORDERS: dict[str, Callable[[int], Order]] = {
+_ORDERS: dict[str, Callable[[int, Mapping], Order]] = {
     "default": LearnedOrder,
-    "lru": partial(HitsThenRecency, max_hits=0),
-    "hits": HitsThenRecency,
+    "lru": lambda capacity, followers: HitsThenRecency(capacity, max_hits=0),
+    "hits": lambda capacity, followers: HitsThenRecency(capacity),
 }
 POLICIES = tuple(_ORDERS)
 MAX_PRIORITY = 100
 
 # Idle keys outside the order wait in buckets. This one is emptied before the order, and the others after it.
 _OVERDUE = 0
+# A turn may rewrite the end of the one before. So a conversation keeps one more state, once that adds this little.
+_BLOCKS_PER_FALLBACK_BLOCK = 32
 
 
 class RetentionStats(NamedTuple):
@@ -72,24 +74,28 @@ class RetentionPolicy(Generic[Key]):
 
     def clear(self) -> None:
         """Forget every key, every priority and all history, as when the prefix cache is reset."""
-        self._order: Order[Key] = self._new_order()
         self._grants: Grants[Key] = Grants(self._priority_budget, self._on_priority_change)
         self._aside: PriorityBuckets[Key] = PriorityBuckets()
         self._leader_of: dict[Key, Key] = {}
         self._followers: dict[Key, list[Key]] = {}
+        self._order: Order[Key] = self._new_order(self._followers)
         # Idle followers that are in no bucket, because they leave when their idle leader's turn comes.
         self._num_riding = 0
+        # Its new state may be freed after its other blocks, so the old ones are demoted only at the next call.
+        self._last_turn: Turn[Key] | None = None
 
     def __len__(self) -> int:
         """The number of idle keys, all of which `evict` can return."""
         return len(self._order) + len(self._aside.bucket_of) + self._num_riding
 
-    def use(self, keys: Sequence[Key]) -> None:
+    def use(self, keys: Sequence[Key], *, is_answer: bool = False) -> None:
         """A request hit these keys, or has just computed them. They cannot be evicted until released.
 
         Pass each key of a request once, head first, in as many calls as suits.
         A key that another request is using may be passed too.
+        `is_answer` is for blocks that end after the request's prompt.
         """
+        self._demote_superseded()
         spared: set[Key] = set()
         if self._leader_of:
             for key in keys:
@@ -97,7 +103,7 @@ class RetentionPolicy(Generic[Key]):
                     self._unfollow(key)
         if self._aside.bucket_of:
             spared = {key for key in keys if self._aside.remove(key)}
-        returned = self._order.use(keys)
+        returned = self._order.use(keys, is_answer)
         self._num_asked_again += len(returned) - (len(spared.intersection(returned)) if spared else 0)
         if self._followers:
             self._place_followers(keys)
@@ -107,7 +113,10 @@ class RetentionPolicy(Generic[Key]):
 
         Pass one request's keys in one call, tail first, as vLLM frees them.
         """
-        self._order.release(keys)
+        if not keys:
+            return
+        self._demote_superseded()
+        self._last_turn = self._order.release(keys)
         if self._followers:
             self._place_followers(keys)
 
@@ -117,7 +126,8 @@ class RetentionPolicy(Generic[Key]):
         This is for a hybrid model's state block, whose leader is the attention block
         that it completes. Followers are evicted just before their leader. While the
         leader is in use they outlast all other keys of their priority. If it is
-        unknown, or itself a follower, they go first. `use` ends the tie.
+        unknown, or itself a follower, they go first. `use` ends the tie, and under
+        the default policy so does a later turn of the leader's conversation.
         """
         self.discard((key,))
         if leader not in self._leader_of and self._is_known(leader):
@@ -128,6 +138,15 @@ class RetentionPolicy(Generic[Key]):
             self._grants.add_weight(leader, 1)
         else:
             self._aside.put(key, _OVERDUE)
+
+    def demote(self, key: Key) -> None:
+        """Make `key` idle and among the first to go, in place of `release`. It needs no earlier `use`."""
+        self.discard((key,))
+        self._aside.put(key, _OVERDUE)
+
+    def has_seen(self, key: Key) -> bool:
+        """Whether `key` is in use, idle or remembered as evicted. Not for followers."""
+        return self._order.has_seen(key) or key in self._aside.bucket_of
 
     def prioritize(self, keys: Sequence[Key], priority: int, ttl: float) -> None:
         """For `ttl` seconds, evict these keys only after all those of lower priority.
@@ -157,6 +176,7 @@ class RetentionPolicy(Generic[Key]):
         """
         count = max(0, min(count, len(self)))
         self._num_evictions += count
+        self._demote_superseded()
         if self._grants.num_blocks:
             self._grants.expire(self._clock())
         elif not self._aside.bucket_of and not self._followers:
@@ -196,6 +216,20 @@ class RetentionPolicy(Generic[Key]):
 
     def _is_known(self, key: Key) -> bool:
         return key in self._order or key in self._aside.bucket_of
+
+    def _demote_superseded(self) -> None:
+        """A conversation goes on from its last state. Those of its earlier turns go first, unless they are pinned."""
+        turn, self._last_turn = self._last_turn, None
+        if turn is None:
+            return
+        leaders = list(filter(self._followers.__contains__, turn.earlier))
+        if not any(map(self._followers.__contains__, turn.added)):
+            del leaders[-1:]
+        if leaders and len(turn.earlier) >= _BLOCKS_PER_FALLBACK_BLOCK * len(self._followers[leaders[-1]]):
+            del leaders[-1]
+        for leader in leaders:
+            for key in () if self._grants.level(leader) else tuple(self._followers[leader]):
+                self.demote(key)
 
     def _drop(self, key: Key) -> None:
         if key in self._leader_of:

@@ -5,25 +5,28 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Generic
 
+from vllm_ascend_cache.eviction.history import History
 from vllm_ascend_cache.eviction.order import Key
 
 
 @dataclass(slots=True, eq=False)
 class Run(Generic[Key]):
-    """Keys that were released together after about equally many hits, and were not asked for since.
+    """Keys that were released together with one history, and were not asked for since.
 
     head [ idle, up to num_idle | evicted, but remembered ] tail
     """
 
     keys: list[Key]
-    hits: int
-    kind: int
-    released_at: int
-    # Orders runs as LRU would. `released_at` stands still while everything hits.
-    serial: int
+    history: History
+    # Its row of the life table, and when it was put there.
+    row: int
+    released_at: float
     num_idle: int
     # How many keys, from the head, LRU would still hold.
     num_in_lru: int
+    # Whether a prompt ended with it, and the run of that prompt's answer.
+    ends_prompt: bool = False
+    answer: "Run[Key] | None" = None
 
     def is_idle(self, key: Key) -> bool:
         """For one of this run's keys. Few runs are partly evicted, so this seldom searches."""
@@ -68,6 +71,9 @@ class Branches:
             del self._runs_after[parent][run]
             if not self._runs_after[parent]:
                 del self._runs_after[parent]
+
+    def is_continued(self, run: Run) -> bool:
+        return run.keys[run.num_idle - 1] in self._runs_after
 
     def free_end(self, run: Run[Key], limit: int) -> tuple[Run[Key], list[Key]]:
         """From 1 to `limit` idle keys that nothing continues, tail first, in `run` or in a run that continues it."""

@@ -53,13 +53,17 @@ class SlotLayout(NamedTuple):
         keys = [key_of(block_hash, group) for block_hash in hashes for group in attention]
         return keys + [key_of(last, group) for last in hashes[-1:] for group in self.state_groups]
 
+    def num_attention_blocks(self, hashes: Sequence[bytes], has: Callable[[Key], bool]) -> int:
+        """How many of the blocks with these hashes, from the first, are there in every attention group."""
+        attention = self.attention_groups
+        for length, block_hash in enumerate(hashes):
+            if not all(has(key_of(block_hash, group)) for group in attention):
+                return length
+        return len(hashes)
+
     def longest_prefix(self, hashes: Sequence[bytes], has: Callable[[Key], bool], max_slots: int) -> list[Key]:
         """The keys that restore as many as can be of the blocks with these hashes."""
-        attention, length = self.attention_groups, 0
-        for block_hash in hashes[: self.num_blocks_in(max_slots)]:
-            if not all(has(key_of(block_hash, group)) for group in attention):
-                break
-            length += 1
+        length = self.num_attention_blocks(hashes[: self.num_blocks_in(max_slots)], has)
         while length and not all(has(key_of(hashes[length - 1], group)) for group in self.state_groups):
             length -= 1
         return self.keys_of(hashes[:length])

@@ -29,6 +29,7 @@ class Trace(NamedTuple):
     # Each request's full blocks. A key stands for the whole prefix up to its block.
     prompts: Sequence[Sequence[int]]
     num_input_tokens: int
+    input_lengths: Sequence[int]
 
 
 class _Record(msgspec.Struct):
@@ -72,7 +73,8 @@ def read_trace(file: io.BufferedReader, block_size: int | None = None) -> Trace:
     block_size = _settle_block_size(requests, block_size)
     for request in requests:
         del request.keys[request.input_length // block_size :]
-    return Trace(block_size, [request.keys for request in requests], sum(request.input_length for request in requests))
+    lengths = [request.input_length for request in requests]
+    return Trace(block_size, [request.keys for request in requests], sum(lengths), lengths)
 
 
 def _lines(file: io.BufferedReader) -> Iterator[tuple[int, str]]:

@@ -88,12 +88,14 @@ def test_model_turns_gib_into_blocks_and_hits_into_seconds(capsys, trace, model)
     assert (row["blocks"], row["gib"], row["prefill_seconds_saved"]) == (4, 1.0, 4.0)
 
 
-def test_hybrid_hits_end_on_a_state(capsys, trace, model):
+def test_hybrid_hits_end_on_a_state_which_takes_room(capsys, trace, model):
     config = Path(model, "config.json")
     linear = {"conv_kernel_dim": 1, "key_head_dim": 640, "value_head_dim": 128, "num_key_heads": 1}
     fields = {f"linear_{name}": value for name, value in {**linear, "num_value_heads": 64}.items()}
     config.write_text(json.dumps(json.loads(config.read_text()) | fields))
-    assert results(capsys, trace, "--model", model, "--blocks", "4")[0]["hit_tokens"] == 2 * 640
+    rows = results(capsys, trace, "--model", model, "--policy", "lru", "--blocks", "4", "10", "20")
+    # In the model's blocks: too few for one request, enough for one but not for a second state, and enough for all.
+    assert [row["hit_tokens"] for row in rows] == [0, 0, 2 * 640]
 
 
 def test_reads_gzip_from_standard_input_without_vllm(trace):

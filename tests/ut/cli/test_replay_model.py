@@ -46,7 +46,7 @@ def num_weights(cost):
 
 def test_dense_model(save):
     cost = model_cost(save(QWEN3_8B))
-    assert (128 * cost.bytes_per_token, cost.hit_step) == (18_874_368, 1)
+    assert (128 * cost.bytes_per_token, cost.hybrid) == (18_874_368, None)
     assert num_weights(cost) == pytest.approx(6.95e9, rel=0.01)
 
 
@@ -59,7 +59,7 @@ def test_only_active_experts_take_time(save):
 def test_hybrid_block_grows_until_a_page_holds_a_state(save, layers):
     cost = model_cost(save({"text_config": QWEN3_5 | layers, "vision_config": {"hidden_size": 1}}))
     # A state is 2 MiB and 48 KiB, and one layer's KV is 4 KiB a token: 524 tokens, rounded up.
-    assert (cost.hit_step, cost.bytes_per_token) == (640, 32 * 4096)
+    assert (cost.hybrid, cost.bytes_per_token) == ((640, 3), 8 * 4096)
 
 
 def test_hub_name_fetches_the_config_alone(save, monkeypatch):
@@ -85,6 +85,7 @@ def test_hub_name_fetches_the_config_alone(save, monkeypatch):
         (QWEN3_8B | {"num_attention_heads": 0}, "num_attention_heads"),
         (QWEN3_8B | {"kv_lora_rank": 512}, "MLA"),
         (QWEN3_8B | {"layer_types": ["sliding_attention"] * 36}, "does not model sliding_attention"),
+        (QWEN3_5 | {"layer_types": ["linear_attention"] * 32}, "no attention layers"),
         (QWEN3_5 | {"linear_key_head_dim": None}, "linear_key_head_dim"),
     ],
 )

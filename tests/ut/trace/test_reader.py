@@ -22,7 +22,8 @@ TEXT = FIRST + SECOND
 
 
 def test_keeps_full_blocks_and_counts_all_tokens():
-    block_size, (first, second), num_input_tokens = read(TEXT)
+    block_size, (first, second), num_input_tokens, lengths = read(TEXT)
+    assert (len(lengths), sum(lengths)) == (2, 2124)
     assert (block_size, len(first), len(second), num_input_tokens) == (512, 2, 2, 2124)
     assert first[0] == second[0]
     assert first[1] != second[1]

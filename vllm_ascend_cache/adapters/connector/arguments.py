@@ -63,13 +63,6 @@ def configure(config: "VllmConfig", has_worker: bool, has_scheduler: bool) -> tu
     own = {"your own --worker-cls": not has_worker, "your own --scheduler-cls": not has_scheduler}
     if unproven := [name for name, is_on in (own | _unproven(config, bool(lower))).items() if is_on]:
         raise SettingError(f"KV tiers cannot be used with {', or with '.join(unproven)}.")
-    if (
-        config.model_config.is_hybrid
-        and not compat.is_0_23()
-        and config.cache_config.prefix_cache_retention_interval == 0
-    ):
-        # By default vLLM offers only the state at a prompt's end, and none from which an answer could be resumed.
-        config.cache_config.prefix_cache_retention_interval = None
     if is_rc_device():
         logger.warning("This device shares the host's RAM, so only a disk or a store adds to the KV cache's capacity.")
     options = config.kv_transfer_config.kv_connector_extra_config

@@ -68,6 +68,14 @@ class TieredScheduler(_Scheduler):
         self.tier_side.bar(request)
 
     @override
+    def num_blocks_in_tiers(self, request: Request) -> int:
+        return self.tier_side.requests[request.request_id].num_known_blocks
+
+    @override
+    def checkpoints_placed(self, request: Request, block_hashes: set[bytes]) -> None:
+        self.tier_side.requests[request.request_id].passing_states.checkpoints = block_hashes
+
+    @override
     def weights_changed(self) -> None:
         super().weights_changed()
         logger.warning("The weights have changed. KV that is stored from now on serves this engine alone.")

@@ -61,6 +61,7 @@ class SchedulerSide:
         rank = (request.priority if self._has_priorities else 0, next(self._arrivals))
         publishes = self._hand_off.is_prefill(request.kv_transfer_params)
         state = RequestTierState(self.tiers, rank, *scheduler.priority_of(request, settings.current()), publishes)
+        state.answer_hashes = lambda: request.block_hashes[request.num_prompt_tokens // self.tiers.layout.block_size :]
         self.requests[request.request_id] = state
         # Streamed input replaces tokens that were hashed already.
         if request.resumable:

@@ -21,7 +21,7 @@ logger = logging.getLogger("vllm.ascend_cache")
 
 def configure(vllm_config: VllmConfig, has_tiers: bool = False) -> tuple[list[str], list[str]]:
     """Install the block manager in a finished configuration. Returns phrases for what is active, and what is idle."""
-    from vllm_ascend_cache.adapters import metrics, weights
+    from vllm_ascend_cache.adapters import compat, metrics, weights
     from vllm_ascend_cache.adapters.scheduler import selection
 
     metrics.export(vllm_config)
@@ -29,6 +29,8 @@ def configure(vllm_config: VllmConfig, has_tiers: bool = False) -> tuple[list[st
     if obstacle := selection.install(vllm_config.scheduler_config, has_tiers):
         return [], [f"decode reserve, retention, block metrics and keys for LoRA contents ({obstacle})"]
 
+    if vllm_config.model_config.is_hybrid:
+        compat.cache_every_state(vllm_config.cache_config)
     options = settings.current()
     active: list[str] = []
     idle: list[str] = []

@@ -103,6 +103,13 @@ class BlockManagerMixin(_Scheduler):
     def bar_from_tiers(self, request: Request) -> None:
         """Its hashes do not name its KV for other engines, or not at all."""
 
+    def num_blocks_in_tiers(self, request: Request) -> int:
+        """How far the tiers were found to have its attention blocks, with a state or without."""
+        return 0
+
+    def checkpoints_placed(self, request: Request, block_hashes: set[bytes]) -> None:
+        """Its states at the ends of these blocks are the ones to keep."""
+
     def check_weights(self) -> None:
         if self.weight_versions.num_weight_changes != self._num_weight_changes:
             self._num_weight_changes = self.weight_versions.num_weight_changes

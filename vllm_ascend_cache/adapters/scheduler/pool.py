@@ -1,14 +1,20 @@
 """Puts the retention policy in charge of the device pool's free blocks."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain, zip_longest
 from operator import attrgetter
 from typing import Any
 
 from typing_extensions import override
 from vllm.v1.core.kv_cache_manager import KVCacheManager
-from vllm.v1.core.kv_cache_utils import FreeKVCacheBlockQueue, KVCacheBlock, get_block_hash, get_group_id
+from vllm.v1.core.kv_cache_utils import (
+    FreeKVCacheBlockQueue,
+    KVCacheBlock,
+    get_block_hash,
+    get_group_id,
+    make_block_hash_with_group_id,
+)
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SingleTypeKVCacheManager
 from vllm.v1.request import Request
 
@@ -42,8 +48,8 @@ def forget_uncomputed_blocks(manager: KVCacheManager, request: Request) -> None:
 class RetentionQueue(FreeKVCacheBlockQueue):
     """Hands out blank blocks, then spare ones, then the policy's victims.
 
-    A spare block can still be hit but is not worth keeping: a second copy, or one that vLLM has
-    demoted. The linked list still holds every free block, for the code that reads its pointers.
+    A spare block can still be hit but is not worth keeping: a second copy, a passing state, or one
+    that vLLM has demoted. The linked list still holds every free block, for the code that reads its pointers.
 
     Only the order of reuse is decided here. Hashes and reference counts stay with vLLM, so no
     mistake in this class can produce a wrong hit.
@@ -55,6 +61,8 @@ class RetentionQueue(FreeKVCacheBlockQueue):
         self.num_spares_evicted = 0
         # Victims come tail first, and a copier can merge neighbouring blocks only if they ascend.
         self.sorts_blocks = False
+        # Given the position of a state that a request has cached, those of its states that are not worth keeping.
+        self.passing_states: Callable[[Request, int], list[int]] = lambda request, position: []
         self._manager = manager
         self._pool = pool = manager.block_pool
         super().__init__(pool.free_block_queue.get_all_free_blocks())
@@ -74,6 +82,14 @@ class RetentionQueue(FreeKVCacheBlockQueue):
     @property
     def num_blank_blocks(self) -> int:
         return len(self._blank)
+
+    @property
+    def has_states(self) -> bool:
+        return bool(self._state_groups)
+
+    def has_seen(self, block_hash: bytes) -> bool:
+        """Whether an attention block has been cached, even if it was evicted since."""
+        return self.policy.has_seen(make_block_hash_with_group_id(block_hash, self._leading_group[0]))
 
     def prioritize(self, request: Request, priority: int, ttl: float) -> None:
         """Give a priority to every cached block that `request` holds. Its states inherit it."""
@@ -110,6 +126,7 @@ class RetentionQueue(FreeKVCacheBlockQueue):
         for block in blocks:
             unlink(block)
             key_of[block.block_id] = None
+            self._passing.discard(block.block_id)
         if self.sorts_blocks:
             blocks.sort(key=attrgetter("block_id"))
         return blocks
@@ -163,6 +180,8 @@ class RetentionQueue(FreeKVCacheBlockQueue):
 
     def _touch(self, blocks: Sequence[KVCacheBlock]) -> None:
         self._pool_touch(blocks)
+        if self._passing:
+            self._passing.difference_update(block.block_id for block in blocks)
         self._use([block for block in blocks if block.block_hash is not None])
 
     def _cache_full_blocks(
@@ -178,8 +197,14 @@ class RetentionQueue(FreeKVCacheBlockQueue):
         self._pool_cache_full_blocks(
             request, blocks, num_cached_blocks, num_full_blocks, block_size, kv_cache_group_id, **kwargs
         )
-        if kv_cache_group_id not in self._state_groups:
-            self._use([block for block in blocks[num_cached_blocks:num_full_blocks] if block.block_hash is not None])
+        if kv_cache_group_id in self._state_groups:
+            for index in range(num_cached_blocks, num_full_blocks):
+                for position in self.passing_states(request, index + 1) if blocks[index].block_hash else ():
+                    self._mark_passing(request, blocks, position, kv_cache_group_id)
+            return
+        answer_start = min(max(num_cached_blocks, request.num_prompt_tokens // block_size), num_full_blocks)
+        self._use([block for block in blocks[num_cached_blocks:answer_start] if block.block_hash is not None])
+        self._use([block for block in blocks[answer_start:num_full_blocks] if block.block_hash is not None], True)
 
     def _reset_prefix_cache(self) -> bool:
         if not self._pool_reset():
@@ -193,17 +218,19 @@ class RetentionQueue(FreeKVCacheBlockQueue):
         # By block id. The last is reused first.
         self._blank = {block.block_id: block for block in reversed(self.get_all_free_blocks())}
         self._spare: OrderedDict[int, KVCacheBlock] = OrderedDict()
+        # The ids of passing states. A hit makes such a state worth keeping.
+        self._passing: set[int] = set()
         # Two views of one relation. vLLM may change a block's hash at any time, so the key is kept apart from it.
         self._block_of: dict[bytes, KVCacheBlock] = {}
         self._key_of: list[bytes | None] = [None] * self._pool.num_gpu_blocks
 
-    def _use(self, blocks: Sequence[KVCacheBlock]) -> None:
+    def _use(self, blocks: Sequence[KVCacheBlock], is_answer: bool = False) -> None:
         if blocks:
             keys = [block.block_hash for block in blocks]
             for block, key in zip(blocks, keys, strict=True):
                 if self._key_of[block.block_id] is not key:
                     self._bind(block, key)
-            self.policy.use(keys)
+            self.policy.use(keys, is_answer=is_answer)
 
     def _bind(self, block: KVCacheBlock, key: bytes) -> None:
         if self._key_of[block.block_id] is not None:
@@ -252,8 +279,14 @@ class RetentionQueue(FreeKVCacheBlockQueue):
         found = self._pool.get_cached_block(get_block_hash(state.block_hash), self._leading_group)
         return found[0] if found else None
 
+    def _mark_passing(self, request: Request, table: list[KVCacheBlock], position: int, group: int) -> None:
+        if table[position - 1].block_hash is not None:
+            self._passing.add(table[position - 1].block_id)
+        elif (idle := self._pool.get_cached_block(request.block_hashes[position - 1], [group])) and not idle[0].ref_cnt:
+            self._make_spare(idle[0])
+
     def _follow_prefix(self, state: KVCacheBlock) -> None:
-        leader = self._leader(state)
+        leader = None if state.block_id in self._passing else self._leader(state)
         if leader is None:
             self._make_spare(state)
             return

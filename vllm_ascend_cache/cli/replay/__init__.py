@@ -1,4 +1,4 @@
-"""The arguments of `vllm-ascend-cache replay`. The work is in `replay_run.py`, so that `--help` is quick."""
+"""The arguments of `vllm-ascend-cache replay`. The work is in `run.py`, so that `--help` is quick."""
 
 import argparse
 import math
@@ -48,6 +48,13 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
         type=_number(float, 1e-3, 10**9),
         metavar="TOKENS_PER_S",
         help="your server's measured prefill speed (default: estimated from --model)",
+    )
+    parser.add_argument(
+        "--max-num-batched-tokens",
+        type=_number(int, 1, 10**9),
+        default=2048,
+        metavar="N",
+        help="your server's, for a hybrid model: each prefill chunk leaves a state (default: %(default)s)",
     )
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw hit rate against size: .png, .svg, .pdf, .jpg")
     parser.add_argument("--json", action="store_true", help="print a JSON list in place of the table")

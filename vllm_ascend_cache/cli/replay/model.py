@@ -6,6 +6,8 @@ from typing import Annotated, NamedTuple
 
 import msgspec
 
+from vllm_ascend_cache.trace.hybrid import HybridShape
+
 # The 310P keeps KV in fp16, in blocks of a multiple of 128 tokens.
 _VALUE_BYTES = 2
 _BLOCK_STEP = 128
@@ -22,9 +24,9 @@ class ModelError(ValueError):
 
 
 class ModelCost(NamedTuple):
+    # Of attention. A hybrid model's states take blocks besides.
     bytes_per_token: int
-    # A hybrid model can resume only at multiples of this many tokens. It is 1 for any other.
-    hit_step: int
+    hybrid: HybridShape | None
     prefill_tokens_per_second: float
 
 
@@ -98,7 +100,7 @@ def _cost(fields: dict) -> ModelCost:
     mlp_width = 3 * (experts + config.shared_expert_intermediate_size or config.intermediate_size)
     width = config.num_hidden_layers * mlp_width + (config.num_hidden_layers - num_linear) * attention_width
 
-    hit_step = 1
+    hybrid, layers_per_block = None, config.num_hidden_layers
     if num_linear:
         linear = msgspec.convert(fields, _LinearAttention)
         value_width = linear.linear_num_value_heads * linear.linear_value_head_dim
@@ -107,11 +109,16 @@ def _cost(fields: dict) -> ModelCost:
         state_bytes = conv_width * (linear.linear_conv_kernel_dim - 1) * _VALUE_BYTES
         state_bytes += value_width * linear.linear_key_head_dim * (4 if linear.mamba_ssm_dtype == "float32" else 2)
         # vllm-ascend enlarges the block until one layer's page holds one state, and pads the state to that page.
-        hit_step = _BLOCK_STEP * -(-state_bytes // (_BLOCK_STEP * kv_width * _VALUE_BYTES))
+        block_size = _BLOCK_STEP * -(-state_bytes // (_BLOCK_STEP * kv_width * _VALUE_BYTES))
+        # vLLM cuts the layers of each kind into groups of one size, and a block holds one group's pages.
+        num_attention = config.num_hidden_layers - num_linear
+        if not num_attention:
+            raise ModelError("it has no attention layers; give sizes with --blocks")
+        layers_per_block = num_attention
+        hybrid = HybridShape(block_size, -(-num_linear // num_attention))
 
-    # So with a state for every block, a linear layer takes as much room as an attention layer.
-    bytes_per_token = config.num_hidden_layers * kv_width * _VALUE_BYTES
-    return ModelCost(bytes_per_token, hit_step, ASSUMED_TFLOPS * 1e12 / (2 * config.hidden_size * width))
+    bytes_per_token = layers_per_block * kv_width * _VALUE_BYTES
+    return ModelCost(bytes_per_token, hybrid, ASSUMED_TFLOPS * 1e12 / (2 * config.hidden_size * width))
 
 
 def _count_linear_layers(config: _Config, fields: dict) -> int:

@@ -6,6 +6,7 @@ import itertools
 import math
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
@@ -13,6 +14,7 @@ from tqdm import tqdm
 
 from vllm_ascend_cache.cli.replay.model import ASSUMED_TFLOPS, ModelCost, ModelError, model_cost
 from vllm_ascend_cache.cli.replay.report import PLOT_SUFFIXES, Result, as_table, plot
+from vllm_ascend_cache.trace.hybrid import replay_hybrid
 from vllm_ascend_cache.trace.reader import MAX_TEXT_LENGTH, Trace, TraceError, read_trace
 from vllm_ascend_cache.trace.replay import replay
 
@@ -87,6 +89,10 @@ def _sizes(args: argparse.Namespace, trace: Trace, cost: ModelCost | None) -> li
             raise _Refusal(f"--gib {min(args.gib):g} holds no block: one takes {block_bytes / _GIB:.3g} GiB")
         return [int(gib * _GIB // block_bytes) for gib in args.gib]
     num_distinct = len(set(itertools.chain.from_iterable(trace.prompts)))
+    if cost and cost.hybrid:
+        # Each request can leave a state at its end, and one where it parts from another.
+        state_tokens = cost.hybrid.num_state_blocks * cost.hybrid.block_size
+        num_distinct += 2 * (len(trace.prompts) + 1) * state_tokens // trace.block_size
     top = math.ceil(math.log2(max(1, num_distinct)))
     return [1 << max(0, top - 2 * step) for step in reversed(range(_NUM_DEFAULT_SIZES))]
 
@@ -95,15 +101,14 @@ def _measure(args: argparse.Namespace, trace: Trace, cost: ModelCost | None) -> 
     sizes = sorted(set(_sizes(args, trace, cost)))
     policies = list(dict.fromkeys(args.policy or ("default", "lru")))
     speed = args.prefill_speed or (cost and cost.prefill_tokens_per_second)
-    step = cost.hit_step if cost else 1
     results = []
     # `disable=None` draws the bar on a terminal only.
     with tqdm(total=len(sizes) * len(policies) * len(trace.prompts), unit="req", leave=False, disable=None) as bar:
         for size, policy in itertools.product(sizes, policies):
             bar.set_description(f"{policy}, {size:,} blocks")
             hit_tokens = 0
-            for num_blocks in replay(trace.prompts, policy, size):
-                hit_tokens += num_blocks * trace.block_size // step * step
+            for num_tokens in _hits(args, trace, cost, policy, size):
+                hit_tokens += num_tokens
                 bar.update()
             results.append(
                 Result(
@@ -120,12 +125,23 @@ def _measure(args: argparse.Namespace, trace: Trace, cost: ModelCost | None) -> 
     return results
 
 
+def _hits(args: argparse.Namespace, trace: Trace, cost: ModelCost | None, policy: str, size: int) -> Iterator[int]:
+    """The tokens that each request hits."""
+    if cost and cost.hybrid:
+        capacity = size * trace.block_size // cost.hybrid.block_size
+        return replay_hybrid(trace, cost.hybrid, policy, capacity, args.max_num_batched_tokens)
+    return (num_blocks * trace.block_size for num_blocks in replay(trace.prompts, policy, size))
+
+
 def _summary(args: argparse.Namespace, trace: Trace, cost: ModelCost | None) -> list[str]:
     lines = [f"{len(trace.prompts):,} requests, {trace.num_input_tokens:,} input tokens, {trace.block_size} a block."]
     if cost:
         lines.append(f"A cached token takes {cost.bytes_per_token / 1024:,g} KiB.")
-        if cost.hit_step > 1:
-            lines.append(f"Hybrid model: sizes include a state every {cost.hit_step:,} tokens, and hits end on one.")
+        if cost.hybrid:
+            block_size, num_state_blocks = cost.hybrid
+            lines.append(
+                f"Hybrid model: a hit ends at a state, which takes {num_state_blocks} blocks of {block_size:,} tokens."
+            )
         if not args.prefill_speed:
             lines.append(
                 f"Prefill is estimated at {cost.prefill_tokens_per_second:,.0f} tokens/s ({ASSUMED_TFLOPS} TFLOPS)."

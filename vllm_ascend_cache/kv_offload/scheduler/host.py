@@ -22,6 +22,8 @@ class HostBlock:
     pins: int = 1
     # Live requests whose prefix it is. The policy ranks it when the last one ends.
     users: int = 0
+    # A recurrent state that no request is expected to go on from. It is evicted first.
+    is_passing: bool = False
     leases: dict[str, Lease] = field(default_factory=dict)
 
     def lease_for(self, tier: str) -> Lease:
@@ -106,13 +108,13 @@ class HostTier:
             elif not block.is_ready:
                 self._discard(block)
 
-    def use(self, blocks: Sequence[HostBlock]) -> None:
+    def use(self, blocks: Sequence[HostBlock], is_answer: bool = False) -> None:
         """A request hit or added these, head first. Pass each once for each request."""
         blocks = list(filter(self.holds, blocks))
         for block in blocks:
             block.users += 1
             self._in_use[block.key] = block
-        self._policy.use([block.key for block in blocks])
+        self._policy.use([block.key for block in blocks], is_answer=is_answer)
 
     def release(self, blocks: Sequence[HostBlock], priority: int, ttl: float) -> None:
         """The request that used these, head first, has ended."""
@@ -123,7 +125,10 @@ class HostTier:
         idle = [self._in_use.pop(block.key).key for block in reversed(blocks) if not block.users]
         self._policy.release([key for key in idle if not self._is_state(key)])
         for key in filter(self._is_state, idle):
-            self._policy.follow(key, key_of(hash_of(key), self._layout.attention_groups[0]))
+            if self._blocks[key].is_passing:
+                self._policy.demote(key)
+            else:
+                self._policy.follow(key, key_of(hash_of(key), self._layout.attention_groups[0]))
 
     def reclaim(self) -> None:
         """Free the slots that I/O threads have left since they were removed."""

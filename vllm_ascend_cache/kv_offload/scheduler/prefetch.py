@@ -29,6 +29,8 @@ class PrefixPrefetch:
         self.hashes: Sequence[bytes] = ()
         # Pinned. Once the prefetch is no longer pending, they are ready to load.
         self.held: dict[Key, HostBlock] = {}
+        # For a hybrid model: how many of `hashes` the tiers had the attention blocks of.
+        self.num_known = 0
         self.is_pending = self.is_loading = False
         self._tiers = tiers
         self._use = use
@@ -48,7 +50,7 @@ class PrefixPrefetch:
         """
         self._halt()
         self._let_go()
-        self.hashes, leader = hashes, None
+        self.hashes, self.num_known, leader = hashes, 0, None
         if not self._has_been_aimed:
             self._has_been_aimed, self._num_promised = True, num_promised
             leader = self._tiers.leader_for(self)
@@ -106,6 +108,8 @@ class PrefixPrefetch:
                 self._num_lookups += 1
                 yield from search.look_up(unasked)
                 continue
+            if self._tiers.layout.state_groups:
+                self.num_known = search.num_known(self.hashes)
             if not keys:
                 return
             if (yield from self._take(keys)):

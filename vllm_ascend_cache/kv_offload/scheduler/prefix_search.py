@@ -30,6 +30,10 @@ class PrefixSearch:
         """The keys of the longest prefix that is known to be there."""
         return self._layout.longest_prefix(hashes, self._can_get, max_slots)
 
+    def num_known(self, hashes: Sequence[bytes]) -> int:
+        """How many of these blocks are known to be there, whether or not a state would let a hit reach them."""
+        return self._layout.num_attention_blocks(hashes, self._can_get)
+
     def nearest(self, key: Key) -> SecondaryTier | None:
         return next((tier for name, tier in self.tiers.items() if key in self._found[name]), None)
 

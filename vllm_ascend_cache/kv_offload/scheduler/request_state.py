@@ -1,11 +1,13 @@
 """One request's dealings with the tiers."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from operator import attrgetter
 
 from vllm_ascend_cache.kv_offload.layout import Key, group_of, hash_of, key_of
 from vllm_ascend_cache.kv_offload.scheduler.host import HOST, HostBlock
 from vllm_ascend_cache.kv_offload.scheduler.manager import TierManager
+from vllm_ascend_cache.kv_offload.scheduler.passing_states import PassingStates
 from vllm_ascend_cache.kv_offload.scheduler.prefetch import PrefixPrefetch
 from vllm_ascend_cache.kv_offload.scheduler.prefetch_queue import Rank
 
@@ -38,6 +40,11 @@ class RequestTierState:
         self._is_finished = False
         # Those of all the request's blocks. Set it before `finish`.
         self.final_hashes: Sequence[bytes] = ()
+        # Gives those of the blocks that end after its prompt.
+        self.answer_hashes: Callable[[], Sequence[bytes]] = tuple
+        self.passing_states = PassingStates(tiers.layout)
+        # For a hybrid model: how far the last restore found its attention blocks, from the start of the prompt.
+        self.num_known_blocks = 0
 
     @property
     def held(self) -> dict[Key, HostBlock]:
@@ -96,6 +103,7 @@ class RequestTierState:
         if len(hashes) != len(prefetch.hashes) or hashes[0] != prefetch.hashes[0]:
             self._num_queried = len(hashes) * self._tiers.layout.block_size
             prefetch.aim(hashes, num_promised)
+        self.num_known_blocks = len(self._on_device) + prefetch.num_known
         return not prefetch.is_pending
 
     def source_of(self, key: Key) -> str:
@@ -130,13 +138,15 @@ class RequestTierState:
         """Slots for those of the offered keys that the host lacks and has room for, in the order of the offer."""
         keys = [key for key in keys if hash_of(key) not in self._not_to_store] if self._is_current else []
         # First, so that they are not evicted to make room for the blocks that come after them.
-        self._use(list(filter(None, map(self._host.get, keys))))
+        present = filter(None, map(self._host.get, keys))
+        self._use_offered([block for block in present if not self.passing_states.includes(block.key)])
         new = [key for key in keys if self._host.get(key) is None and key not in self._storing]
         if not new:
             return {}
         num_slots = self._host.make_room(len(new), displace=bool(self._tiers.secondary))
         added = [self._host.add(key, HOST) for key in new[:num_slots]]
-        self._use(added)
+        self._use_offered(added)
+        self.passing_states.add(added)
         self._storing.update((block.key, block) for block in added)
         self._has_moved_blocks |= bool(added)
         self._tiers.metrics.add(dropped_blocks=len(new) - len(added))
@@ -149,7 +159,12 @@ class RequestTierState:
         for block in blocks:
             self._host.filled(block, success and self._is_current)
         self._host.unpin(blocks)
-        self._tiers.write([block.key for block in blocks if self._host.holds(block)], is_new=True)
+        to_write = self.passing_states.to_write(filter(self._host.holds, blocks))
+        self._tiers.write([block.key for block in to_write], is_new=True)
+        if overtaken := [
+            one for one in self.passing_states.take_overtaken(self._storing) if self._used.get(one.key) is one
+        ]:
+            self._host.release([self._used.pop(block.key) for block in overtaken], 0, 0)
         self._release_if_over()
 
     def num_published(self, hashes: Sequence[bytes]) -> int:
@@ -170,11 +185,19 @@ class RequestTierState:
     def _is_current(self) -> bool:
         return self._generation == self._tiers.generation
 
-    def _use(self, blocks: Sequence[HostBlock]) -> None:
+    def _use_offered(self, blocks: Sequence[HostBlock]) -> None:
+        answer = set(self.answer_hashes()) if blocks else ()
+        self._use([block for block in blocks if hash_of(block.key) not in answer])
+        self._use([block for block in blocks if hash_of(block.key) in answer], is_answer=True)
+
+    def _use(self, blocks: Sequence[HostBlock], is_answer: bool = False) -> None:
         new = [block for block in blocks if self._used.get(block.key) is not block]
         if new:
             self._used.update((block.key, block) for block in new)
-            self._host.use(new)
+            self._host.use(new, is_answer)
+        for block in filter(attrgetter("is_passing"), new):
+            # It has turned out to be of use, so the secondary tiers are to get it too.
+            block.is_passing, self._has_moved_blocks = False, True
 
     def _end_prefetch(self) -> None:
         """A load keeps its pins until it ends."""
@@ -185,6 +208,8 @@ class RequestTierState:
     def _release_if_over(self) -> None:
         if not self.is_over or not self._used:
             return
+        resumable = self.final_hashes if self._publishes else self.answer_hashes()
+        self.passing_states.keep_latest(self._used.values(), resumable)
         position = {block_hash: index for index, block_hash in enumerate(self.final_hashes)}
         keys = sorted(self._used, key=lambda key: position.get(hash_of(key), len(position)))
         self._host.release([self._used[key] for key in keys], self._priority, self._ttl)
@@ -192,5 +217,6 @@ class RequestTierState:
             attention = self._tiers.layout.attention_groups
             groups = range(len(self._tiers.layout.group_bytes))
             chain = (key_of(block_hash, group) for block_hash in position for group in groups)
-            self._tiers.write([key for key in chain if group_of(key) in attention or key in self._used], is_new=False)
+            kept = {key for key, block in self._used.items() if not block.is_passing}
+            self._tiers.write([key for key in chain if group_of(key) in attention or key in kept], is_new=False)
         self._used = {}
