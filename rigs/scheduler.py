@@ -163,6 +163,8 @@ class Rig:
         if num_drafts:
             config.speculative_config = copy.copy(_ngram_config())
             vars(config.speculative_config).update(method="mtp", num_speculative_tokens=num_drafts)
+            if not IS_BEFORE_0_35 and config.cache_config.enable_prefix_caching:
+                config.num_hash_lookahead_tokens = 1
         groups = kv_cache_config.kv_cache_groups
         sizes = [(group.kv_cache_spec if IS_BEFORE_0_35 else group).block_size for group in groups]
         return config.scheduler_config.get_scheduler_cls()(

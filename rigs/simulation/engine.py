@@ -123,6 +123,7 @@ class SimulatedEngine(Rig):
             "device blocks": self.pool.num_gpu_blocks - 1 - num_free,
             "unranked device blocks": num_free - len(queue._blank) - len(queue._spare) - len(queue.policy),
             "requests": len(scheduler.requests) + len(scheduler._inflight_prefills) + len(scheduler._abandoned_loads),
+            "checkpoints": len(scheduler._checkpoints),
             "suspended requests": self.tiers.metrics.values["suspended_requests"],
             "request states": len(self.side.requests) + len(self.side._behind_loads),
             "vLLM's request states": len(scheduler.connector.connector_scheduler._req_status),

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from vllm.v1.request import RequestStatus
 
 from rigs.scheduler import LAYOUTS, NUM_STATE_GROUPS, STATE
+from rigs.simulation.checkpoints import CheckpointWatch
 from rigs.simulation.engine import BLOCK, TIMEOUT, SimulatedEngine
 from rigs.simulation.runtime import SimulatedRuntime
 from rigs.simulation.storage import FAULTS, SimulatedStorage
@@ -89,6 +90,7 @@ class Scenario:
         self._live = {}
         self._available = {}
         self._owners = {}
+        self._checkpoints = CheckpointWatch(self.counts)
         self._weights_of = {}
         self._weight_numbers = itertools.count(1)
         self._storages = []
@@ -148,6 +150,7 @@ class Scenario:
                 self.history.append((self.runtime.now(), batch and list(batch.num_scheduled_tokens.items())))
                 if not self._live or (batch and batch.total_num_scheduled_tokens):
                     moved_at = self.runtime.now()
+                self._checkpoints.after_step(engine.scheduler, batch)
                 self._follow_requests(engine)
             if self.runtime.now() - moved_at > MAX_SECONDS_WITHOUT_PROGRESS:
                 raise Hang(f"nothing runs: {[(one.request_id, one.status.name) for one in self._live]}")
@@ -281,6 +284,7 @@ class Scenario:
         if hit < available and not request.num_preemptions:
             raise MissedHit(f"request {request.request_id} hit {hit} tokens of {available}")
         self.counts["hits checked"] += available > 0
+        self._checkpoints.after_hit(request, hit)
 
     def _check_idle(self):
         """No engine takes a step any more, so the I/O threads must finish by themselves."""

@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers as hf
 
-from rigs.tiers import SEEDED, answer_of, ask, count, disk, preempted_in_mid_answer, prompt, settle, start, wipe
+from rigs.tiers import SEEDED, answer_of, ask, count, disk, preempted_in_mid_answer, prompt, reset, settle, start, wipe
 from rigs.tiny_models import HYBRID_OPTIONS
 from tests.e2e.test_speculation import mtp
 
@@ -105,3 +105,42 @@ def test_a_preempted_request_resumes_from_the_host_with_its_output(engine, judge
     judge(tokens, answer_of(output))
     assert count(engine, "host", "hits") - before == BLOCK
     settle(engine)
+
+
+def test_a_state_that_a_chunk_left_in_passing_is_right(engine, judge):
+    system = prompt(2 * BLOCK)
+    ask(engine, system + prompt(BLOCK + 3), max_tokens=1)
+    answer, cached = ask(engine, tokens := system + prompt(9), **GREEDY)
+    judge(tokens, answer)
+    assert cached in (BLOCK, 2 * BLOCK)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ENGINES)
+def test_hits_at_a_shared_prefix_and_at_a_pinned_prompt_give_cold_answers(hybrid_model, judge, tmp_path, name):
+    """A step has room for a whole prompt, so no chunk would end at the system prompt by chance."""
+    options = ENGINES[name] | dict(max_num_batched_tokens=1100, max_model_len=1100)
+    least = BLOCK if "speculative_config" in options else 2 * BLOCK
+    system, pinned = prompt(2 * BLOCK), prompt(3 * BLOCK - 2)
+    third, after_pin = system + prompt(9), pinned + prompt(9)
+    with start(hybrid_model, tmp_path, disk(tmp_path / "disk"), **options) as engine:
+        cold = {tuple(tokens): ask(engine, tokens, **GREEDY)[0] for tokens in (third, after_pin)}
+        reset(engine, external=True)
+
+        def check(tokens):
+            answer, cached = ask(engine, tokens, **GREEDY)
+            judge(tokens, answer)
+            assert least <= cached <= 2 * BLOCK
+            assert [token for token, _ in answer] == [token for token, _ in cold[tuple(tokens)]]
+
+        for _ in range(2):
+            answer, cached = ask(engine, tokens := system + prompt(2 * BLOCK + 3), **GREEDY)
+            judge(tokens, answer)
+            assert cached == 0
+        check(third)
+        ask(engine, pinned + prompt(5), max_tokens=1, extra_args={"cache_priority": 80})
+        check(after_pin)
+        wipe(engine, value=0)
+        before = count(engine, "host", "hits")
+        check(third)
+        assert count(engine, "host", "hits") - before >= least

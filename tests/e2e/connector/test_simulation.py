@@ -8,11 +8,12 @@ from unittest import mock
 
 import pytest
 
+from rigs.simulation.checkpoints import MissedCheckpoint
 from rigs.simulation.scenario import Hang, MissedHit, Scenario
 from rigs.simulation.worker import WrongKV
 from vllm_ascend_cache.adapters.connector.scheduler_mixin import TieredScheduler
 from vllm_ascend_cache.adapters.connector.scheduler_side import SchedulerSide
-from vllm_ascend_cache.adapters.scheduler import oversized
+from vllm_ascend_cache.adapters.scheduler import checkpoints, oversized
 from vllm_ascend_cache.adapters.scheduler.invalidation import Invalidator
 from vllm_ascend_cache.adapters.v0_23 import restores, scheduler
 from vllm_ascend_cache.kv_offload.io.lease import Lease
@@ -22,6 +23,7 @@ SEEDS_PER_TEST = 100
 EVENTS = (
     *("aborts", "preemptions", "hand-offs", "reloads", "external resets", "forced resets during a load"),
     *("errors", "timeouts", "blocks loaded", "entries checked", "hits checked"),
+    *("stops at a shared prefix", "hits at a shared prefix", "steps with passing states"),
 )
 
 
@@ -90,6 +92,10 @@ def no_lookups():
     return mock.patch.object(PrefixSearch, "unasked", lambda *_: [])
 
 
+def no_stops():
+    return mock.patch.object(checkpoints, "end_of_chunk", lambda positions, block_size, start, end: end)
+
+
 def case(name, error, removals, applies, *lines):
     return pytest.param(error, removals, applies, id=name, marks=[pytest.mark.line(*lines)] if lines else [])
 
@@ -118,6 +124,7 @@ FAULTS = [
     case("a forced reset poisons the tiers", WrongKV, [no_flush], lambda setup: setup.resets > 0.01 and setup.lag),
     case("a slot is reused in mid-write", WrongKV, [leases_end_at_once], lambda setup: setup.num_slots < 20),
     case("the device outlives a reset", WrongKV, [device_outlives_a_reset], lambda setup: setup.resets > 0.01),
+    case("a chunk runs past a checkpoint", MissedCheckpoint, [no_stops], lambda setup: setup.layout != "dense", "0.23"),
     case("a hit is missed", MissedHit, [no_lookups], lambda setup: setup.has_two_engines and not setup.has_faults),
 ]
 
