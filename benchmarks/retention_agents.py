@@ -2,8 +2,9 @@
 
     python -m benchmarks.retention_agents [TRACE]
 
-The cache holds a quarter of what the active conversations need. With a trace, its conversations are also dealt out
-to other numbers of users, with other pauses and prompt lengths. Exits with 1 if a gain is below the target.
+The cache holds a quarter of what the active conversations need, where a user on a break is not active. The last column
+counts those too. With a trace, its conversations are also dealt out to other numbers of users, with other pauses and
+prompt lengths. Exits with 1 if a gain is below the target.
 """
 
 import argparse
@@ -15,7 +16,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from benchmarks.retention import hits, print_header, print_row
-from rigs.traffic import Source, coding_agents
+from rigs.traffic import BREAK_LENGTH, Source, coding_agents
 from vllm_ascend_cache.trace.reader import read_trace
 from vllm_ascend_cache.trace.replay import Prompts
 
@@ -47,37 +48,39 @@ def redeal(tasks: list[Conversation], num_users: int, shortening: int, break_cha
     for conversation in tasks:
         now = free_at[0]
         for pause, prompt in conversation:
-            now += (pause + rng.random()) * (20 if rng.random() < break_chance else 1)
+            now += (pause + rng.random()) * (BREAK_LENGTH if rng.random() < break_chance else 1)
             requests.append((now, prompt[shortening - 1 :: shortening]))
         heapq.heapreplace(free_at, now)
     # After that, users have nothing left to do.
     return (prompt for now, prompt in sorted(requests) if now <= free_at[0])
 
 
-def measure(name: str, prompts: Prompts, num_users: int) -> float:
-    num_blocks = sum(map(len, prompts))
-    size = num_users * num_blocks // len(prompts) // 4
-    ours, lru = hits(prompts, "default", size), hits(prompts, "lru", size)
-    rates = (f"{count / num_blocks:.1%}" for count in (lru, ours))
-    print_row(name, num_users, num_blocks // len(prompts), f"{size:,}", *rates, f"{ours / lru:.2f}")
-    return ours / lru
+def measure(name: str, prompts: Prompts, num_users: int, break_chance: float) -> float:
+    """Print a row, and return the gain that has the target."""
+    mean_prompt = sum(map(len, prompts)) / len(prompts)
+    share_active = (1 - break_chance) / (1 - break_chance + break_chance * BREAK_LENGTH)
+    sizes = [round(share * num_users * mean_prompt / 4) for share in (share_active, 1)]
+    gains = {size: hits(prompts, "default", size) / hits(prompts, "lru", size) for size in set(sizes)}
+    cells = (f"{gains[size]:.2f} at {size:,}" for size in sizes)
+    print_row(name, num_users, round(mean_prompt), f"{break_chance:.0%}", *cells)
+    return gains[sizes[0]]
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("trace", type=Path, nargs="?")
     args = parser.parse_args()
-    print_header("Traffic", "Users", "Mean prompt, blocks", "Cache", "`lru`", "`default`", "Ratio")
+    print_header("Traffic", "Users", "Mean prompt, blocks", "Breaks", "Ratio", "Counting breaks as active")
     gains = []
     for num_users, first_prompt, spread, break_chance in GENERATED:
         prompts = list(itertools.islice(coding_agents(Source(0), num_users, first_prompt, spread, break_chance), 6000))
-        gains.append(measure(f"Generated, {break_chance:.0%} breaks", prompts, num_users))
+        gains.append(measure("Generated", prompts, num_users, break_chance))
     if args.trace:
         with args.trace.open("rb") as file:
             tasks = conversations(read_trace(file).prompts)
         for num_users, shortening, break_chance in REDEALT:
             redealt = list(redeal(tasks, num_users, shortening, break_chance))
-            gains.append(measure(f"Recorded, {break_chance:.0%} breaks", redealt, num_users))
+            gains.append(measure("Recorded", redealt, num_users, break_chance))
     return int(min(gains) < MIN_GAIN)
 
 

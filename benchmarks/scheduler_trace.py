@@ -35,6 +35,12 @@ def read(path: Path) -> list[dict]:
     return sorted(records, key=lambda record: record["timestamp"])
 
 
+def prompt_of(record: dict) -> list[int]:
+    # Rounding up would turn a partial last block into a full one.
+    length = record["input_length"] // SCALE or 1
+    return [block_id for block_id in record["hash_ids"] for _ in range(BLOCK_SIZE)][:length]
+
+
 def hit_rate(trace: list[dict], num_blocks: int, layout: str, stock: bool) -> float:
     limits = dict(max_num_batched_tokens=1 << 16, long_prefill_token_threshold=CHUNK_SIZE)
     rig = Rig(num_blocks, stock=stock, layout=layout, block_size=BLOCK_SIZE, **limits)
@@ -44,11 +50,9 @@ def hit_rate(trace: list[dict], num_blocks: int, layout: str, stock: bool) -> fl
         now += STEP_MS
         while pending and pending[0]["timestamp"] <= now:
             record = pending.popleft()
-            # Rounding up would turn a partial last block into a full one.
-            length = record["input_length"] // SCALE or 1
-            prompt = [block_id for block_id in record["hash_ids"] for _ in range(BLOCK_SIZE)][:length]
+            prompt = prompt_of(record)
             rig.add(prompt, -(-record["output_length"] // SCALE) or 1)
-            num_prompt_tokens += length
+            num_prompt_tokens += len(prompt)
         rig.step()
     return sum(rig.cached_tokens.values()) / num_prompt_tokens
 

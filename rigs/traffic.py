@@ -9,6 +9,8 @@ import random
 from collections.abc import Callable, Iterator
 
 Prompt = list[int]
+# As a multiple of a usual pause.
+BREAK_LENGTH = 20
 
 
 class Source:
@@ -77,7 +79,7 @@ def coding_agents(
     while True:
         now, pace, prompt = due[0]
         yield prompt
-        pause = pace * rng.lognormvariate(0, pause_spread) * (20 if rng.random() < break_chance else 1)
+        pause = pace * rng.lognormvariate(0, pause_spread) * (BREAK_LENGTH if rng.random() < break_chance else 1)
         kept = prompt[: 2 + first_prompt // 2] if len(prompt) > 4 * first_prompt else prompt
         next_turn = now + pause, pace, kept + source.about(first_prompt / 12)
         heapq.heapreplace(due, new_task(now) if rng.random() < 0.04 else next_turn)

@@ -14,6 +14,7 @@ from vllm_ascend_cache.eviction.shadow_lru import ShadowLRU
 # Worth is an estimate, so we evict from the row that LRU would unless another is worth less than this share of it.
 _MARGIN = 0.8
 _MAX_LRU_TURNOVERS = 16
+_VICTIMS_IN_MEAN = 64
 
 
 class LearnedOrder(Order[Key]):
@@ -46,6 +47,8 @@ class LearnedOrder(Order[Key]):
         self._num_lru_misses = self._lru_until = self._lru_spell = 0
         # Decoding evicts one block at a time, so the choice of a run is kept until the next release.
         self._victim: Run[Key] | None = None
+        # A running mean.
+        self._worth_of_victims = 0.0
         self._last_evicted_from: Run[Key] | None = None
 
     def __len__(self) -> int:
@@ -60,6 +63,14 @@ class LearnedOrder(Order[Key]):
 
     def has_seen(self, key: Key) -> bool:
         return key in self._run_of or key in self._in_use
+
+    def would_go_at_once(self, key: Key) -> bool:
+        """Only an answer's kind is known before its release."""
+        history, model = self._in_use.get(key), self._model
+        if history is None or history.hits or not history.is_answer:
+            return False
+        rows = (model.row_of(kind_of(history, 1, parent_hits), None) for parent_hits in (0, 1))
+        return all(model.worth(row, model.now) < self._worth_of_victims / 2 for row in rows)
 
     def use(self, keys: Sequence[Key], is_answer: bool) -> list[Key]:
         in_use = self._in_use
@@ -181,6 +192,7 @@ class LearnedOrder(Order[Key]):
         now = self._num_lru_misses
         if now >= self._lru_until:
             self._model.doubt()
+            self._worth_of_victims = 0
             if now < self._lru_until + 2 * self._lru_spell:
                 self._lru_spell = min(2 * self._lru_spell, _MAX_LRU_TURNOVERS * self._turnover)
             else:
@@ -200,6 +212,7 @@ class LearnedOrder(Order[Key]):
             scale = _MARGIN if row == lru_choice.row else 1
             if (worth := scale * model.worth_if_newest(row, new.released_at) * self._density(new)) < least:
                 least, victim = worth, new
+        self._worth_of_victims += (least - self._worth_of_victims) / _VICTIMS_IN_MEAN
         return victim
 
     def _density(self, run: Run[Key]) -> float:

@@ -40,6 +40,10 @@ class Order(ABC, Generic[Key]):
     @abstractmethod
     def has_seen(self, key: Key) -> bool: ...
 
+    def would_go_at_once(self, key: Key) -> bool:
+        """Whether `key` is in use, and is expected to be evicted as soon as it is released."""
+        return False
+
     @abstractmethod
     def use(self, keys: Sequence[Key], is_answer: bool) -> list[Key]:
         """Returns those of `keys` that are remembered as evicted."""

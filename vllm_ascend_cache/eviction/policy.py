@@ -126,11 +126,11 @@ class RetentionPolicy(Generic[Key]):
         This is for a hybrid model's state block, whose leader is the attention block
         that it completes. Followers are evicted just before their leader. While the
         leader is in use they outlast all other keys of their priority. If it is
-        unknown, or itself a follower, they go first. `use` ends the tie, and under
-        the default policy so does a later turn of the leader's conversation.
+        unknown, itself a follower, or an answer of no worth, they go first. `use` ends
+        the tie, and under the default policy so does a later turn of the conversation.
         """
         self.discard((key,))
-        if leader not in self._leader_of and self._is_known(leader):
+        if leader not in self._leader_of and self._is_known(leader) and not self._order.would_go_at_once(leader):
             self._leader_of[key] = leader
             self._followers.setdefault(leader, []).append(key)
             self._num_riding += 1

@@ -65,6 +65,9 @@ def test_answers_are_kept_only_if_later_turns_contain_them(sends_answers_back):
         cached.difference_update(policy.evict(len(cached) - capacity))
     share = len(cached & answers) / len(cached)
     assert share > 0.5 if sends_answers_back else share < 0.1
+    policy.use(unfinished := fresh(1), is_answer=True)
+    policy.follow("its state", unfinished[0])
+    assert (policy.evict(1) == ["its state"]) != sends_answers_back
 
 
 @pytest.mark.parametrize(("length", "priority", "is_kept"), [(4, 0, False), (4, 50, True), (40, 0, True)])

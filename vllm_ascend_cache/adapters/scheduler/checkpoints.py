@@ -22,7 +22,7 @@ class CheckpointsMixin(_Scheduler):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        # By request id, from its last admission.
+        # By request id, from its admission.
         self._checkpoints: dict[str, frozenset[int]] = {}
         manager, queue = self.kv_cache_manager, self.retention_queue
         block_size = manager.block_pool.hash_block_size
@@ -42,7 +42,9 @@ class CheckpointsMixin(_Scheduler):
         start = request.num_computed_tokens + sum(num_hit_tokens)
         if self._rule is None or start >= request.num_prompt_tokens:
             return num_new_tokens
-        if request.status is not RequestStatus.RUNNING:
+        # After a preemption, the prefix that is known is the request's own.
+        is_resumed = request.num_preemptions and request.request_id in self._checkpoints
+        if request.status is not RequestStatus.RUNNING and not is_resumed:
             self._place_checkpoints(self._rule, request, start)
         checkpoints = self._checkpoints.get(request.request_id, frozenset())
         return end_of_chunk(checkpoints, self._rule.block_size, start, start + num_new_tokens) - start
@@ -59,12 +61,7 @@ class CheckpointsMixin(_Scheduler):
         num_known = bisect_left(hashes, True, lo=num_hit, key=lambda block_hash: not queue.has_seen(block_hash))
         num_known = max(num_known, self.num_blocks_in_tiers(request))
         is_pinned = all(scheduler.priority_of(request, self._cache_settings))
-        earlier = self._checkpoints.get(request.request_id) if request.num_preemptions else None
-        if earlier is None:
-            checkpoints = rule.checkpoints(request.num_prompt_tokens, num_hit, num_known, is_pinned)
-        else:
-            # What is known now is its own prefix, from before it was preempted.
-            checkpoints = earlier
+        checkpoints = rule.checkpoints(request.num_prompt_tokens, num_hit, num_known, is_pinned)
         self._checkpoints[request.request_id] = checkpoints
         compat.keep_shared_prefix_state(request, num_known * rule.block_size if num_known > num_hit else 0)
         if not self._keeps_every_state:
@@ -73,9 +70,8 @@ class CheckpointsMixin(_Scheduler):
     def _passing_states(self, request: Request, position: int) -> list[int]:
         """The request has cached its state at `position`. Returns the positions whose states are now to go first."""
         assert self._rule is not None
-        checkpoints = self._checkpoints.get(request.request_id)
-        # A load can end before any chunk is cut.
-        if checkpoints is None or position in checkpoints:
+        is_loaded = request.status is RequestStatus.WAITING_FOR_REMOTE_KVS
+        if is_loaded or position in self._checkpoints.get(request.request_id, (position,)):
             return []
         num_prompt_blocks = request.num_prompt_tokens // self._rule.block_size
         if position <= num_prompt_blocks:
