@@ -1,6 +1,6 @@
 """CPU time of `schedule` and `update_from_output` for each step at 256 running requests, stock against the plugin.
 
-    simulator/run python -m benchmarks.scheduler_time [--steps N]
+    simulator/run python -m benchmarks.scheduler_time [--steps N] [--layout hybrid]
 
 The pool starts full of cached blocks, so each new block is an eviction. The two schedulers take
 turns, step by step, so that a busy machine slows both alike. Statistics are on, as in a server.
@@ -37,13 +37,15 @@ def steps(rig: Rig, num_blocks: int, mean_prompt: int) -> Iterator[None]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--steps", type=int, default=2000)
-    num_steps = parser.parse_args().steps
+    parser.add_argument("--layout", choices=["dense", "hybrid"], default="dense")
+    arguments = parser.parse_args()
+    num_steps = arguments.steps
 
     rows = ["| Line | Blocks | Limited by | Running | Stock, ms | Plugin, ms | Ratio |", "|---" * 7 + "|"]
     for limit, cases in CASES.items():
         for num_blocks, mean_prompt in cases:
             limits = dict(max_num_seqs=NUM_RUNNING, max_num_batched_tokens=8192)
-            rigs = [Rig(num_blocks, stock=stock, **limits) for stock in (True, False)]
+            rigs = [Rig(num_blocks, stock=stock, layout=arguments.layout, **limits) for stock in (True, False)]
             turns = zip(*(steps(rig, num_blocks, mean_prompt) for rig in rigs), strict=True)
             for _ in range(WARM_UP_STEPS):
                 next(turns)

@@ -38,6 +38,9 @@ class CheckpointsMixin(_Scheduler):
 
     @override
     def _mamba_block_aligned_split(self, request: Request, num_new_tokens: int, *num_hit_tokens: int) -> int:
+        # The call that every decoding request makes in every step. No line cuts such a chunk.
+        if request.num_computed_tokens >= max(request.num_prompt_tokens, request.num_tokens - 1):
+            return num_new_tokens
         num_new_tokens = super()._mamba_block_aligned_split(request, num_new_tokens, *num_hit_tokens)
         start = request.num_computed_tokens + sum(num_hit_tokens)
         if self._rule is None or start >= request.num_prompt_tokens:
