@@ -92,7 +92,8 @@ def find_cutoffs(
     """
     depths = [] if full_sort else depths_of(partition)
     by_rank: dict[int, list[int]] = defaultdict(list)
-    by_mass, unfiltered = [], []
+    by_mass: list[int] = []
+    unfiltered: list[int] = []
     for index, row in enumerate(rows):
         if count := top_k_of(row, partition.vocab):
             by_rank[next((depth for depth in depths if depth >= count), partition.vocab)].append(index)

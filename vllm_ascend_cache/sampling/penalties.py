@@ -62,7 +62,8 @@ class TokenCounts:
         num_old = 0 if self._counts is None else len(self._counts)
         # A row with no penalty may hold anything.
         sources = [index if index < num_old else 0 for index in range(len(rows))]
-        places, new = {}, []
+        places = {}
+        new: list[np.ndarray] = []
         for run in runs:
             first = rows[run[0]]
             source = self._places.get(first.request, {}).get(first.position - 1)
