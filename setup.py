@@ -20,6 +20,7 @@ setup(
         "prometheus-client",
         "psutil",
         "pydantic>=2",
+        "pyzmq",
         "rich",
         "tqdm",
         "typing-extensions>=4.5",

@@ -17,7 +17,7 @@ from unittest import mock
 import torch
 import transformers
 from vllm import EngineArgs, SamplingParams
-from vllm.config import SchedulerConfig, VllmConfig
+from vllm.config import KVEventsConfig, SchedulerConfig, VllmConfig
 from vllm.utils.hashing import sha256
 from vllm.v1 import kv_cache_interface as kv
 from vllm.v1.core import kv_cache_utils
@@ -106,6 +106,7 @@ class Rig:
         options: dict[str, Any] | None = None,
         kv_transfer_config: Any = None,
         lora_config: Any = None,
+        has_events: bool = False,
         **scheduler_options: Any,
     ) -> None:
         """`options` are our settings by field name, and `scheduler_options` are fields of `SchedulerConfig`."""
@@ -114,6 +115,7 @@ class Rig:
             setattr(config, part, copy.copy(getattr(config, part)))
         config.observability_config = type(config.observability_config)()
         config.kv_transfer_config, config.lora_config = kv_transfer_config, lora_config
+        config.kv_events_config = KVEventsConfig(enable_kv_cache_events=True, publisher="null") if has_events else None
         config.model_config.max_model_len = max_model_len
         defaults = dict(async_scheduling=False, max_num_seqs=256, max_num_batched_tokens=2048)
         vars(config.scheduler_config).update(defaults | {"max_num_scheduled_tokens": None} | scheduler_options)
@@ -157,6 +159,7 @@ class Rig:
         self.finish_reasons: dict[str, str] = {}
         self.kv_transfer_params: dict[str, Any] = {}
         self.scheduler_seconds = 0.0
+        self.num_delivered = 0
 
     def _build(self, kv_cache_config: Any, block_size: int, hash_block_size: int, num_drafts: int) -> Any:
         config = self.config
@@ -220,6 +223,7 @@ class Rig:
         started = time.thread_time()
         outputs = self.scheduler.update_from_output(batch, result)
         self.scheduler_seconds += time.thread_time() - started
+        self.num_delivered += 1
         if self._num_drafts and not self.config.scheduler_config.async_scheduling:
             drafts = [[SAMPLED_TOKEN] * self._num_drafts for _ in result.req_ids]
             self.scheduler.update_draft_token_ids(DraftTokenIds(result.req_ids, drafts))

@@ -41,6 +41,9 @@ class Settings(BaseModel):
     )
     store_url: SecretStr | None = Field(default=None, description="a valkey://, valkeys://, redis:// or rediss:// URL")
     store_ttl: int = Field(default=86400, gt=0, lt=2**31, description="a whole number of seconds above 0")
+    # None stands for "vllm" on release line 0.23, and "router" on the later ones.
+    event_format: Literal["router", "vllm"] | None = Field(default=None, description="router or vllm")
+    event_bind: bool = Field(default=False, description="0 or 1")
     # None stands for a share of the free RAM.
     encoder_size: ByteSize | None = Field(default=None, description="a size such as 4GiB; 0 for none")
     processor_dir: Path | None = Field(default=None, description="a directory's path")

@@ -3,26 +3,25 @@
 import itertools
 import random
 from collections import Counter
-from dataclasses import dataclass
 
 from vllm.v1.request import RequestStatus
 
-from rigs.scheduler import LAYOUTS, NUM_STATE_GROUPS, STATE
 from rigs.simulation.checkpoints import CheckpointWatch
 from rigs.simulation.engine import BLOCK, TIMEOUT, SimulatedEngine
+from rigs.simulation.events import EventWatch
 from rigs.simulation.runtime import SimulatedRuntime
+from rigs.simulation.setup import MAX_BLOCKS, ROOMY, Setup
 from rigs.simulation.storage import FAULTS, SimulatedStorage
 from rigs.simulation.worker import Label, WrongKV, contents_of
 from vllm_ascend_cache.kv_offload.layout import group_of, hash_of
-from vllm_ascend_cache.kv_offload.tier_specs import DISK, STORE, TierSpec
+from vllm_ascend_cache.kv_offload.tier_specs import TierSpec
 from vllm_ascend_cache.storage.format import StorageKey
 
 NUM_REQUESTS = 50
-MAX_BLOCKS = 10
 MAX_STEPS_PER_REQUEST = 5000
 # A request may meet a timeout in each tier and one for a hand-off, and wait behind others that do.
 MAX_SECONDS_WITHOUT_PROGRESS = 20 * TIMEOUT
-ROOMY = 4000
+STEPS_PER_CHECK_OF_EVENTS = 8
 
 
 class Hang(AssertionError):
@@ -33,54 +32,11 @@ class MissedHit(AssertionError):
     pass
 
 
-@dataclass
-class Setup:
-    layout: str
-    num_drafts: int
-    async_scheduling: bool
-    policy: str
-    max_num_seqs: int
-    max_num_batched_tokens: int
-    num_blocks: int
-    num_slots: int
-    decode_reserve: int | None
-    lag: float
-    tiers: tuple[str, ...]
-    has_two_engines: bool
-    has_faults: bool
-    # Chances in each step.
-    resets: float
-    aborts: float
-
-    @classmethod
-    def of(cls, rng):
-        layout, num_drafts = rng.choice(["dense", "dense", "hybrid", "hybrid-states-first"]), rng.choice([0, 0, 0, 2])
-        # The longest request must fit on its own.
-        least = MAX_BLOCKS + (STATE in LAYOUTS[layout]) * NUM_STATE_GROUPS * (2 + num_drafts)
-        tiers = rng.choice([(), (DISK,), (DISK,), (DISK, STORE)])
-        return cls(
-            layout,
-            num_drafts,
-            async_scheduling=rng.random() < 0.6,
-            policy=rng.choice(["fcfs", "priority"]),
-            max_num_seqs=rng.choice([2, 4, 8]),
-            max_num_batched_tokens=rng.choice([20, 40, 64, 300]),
-            num_blocks=least + rng.choice([0, 0, 4, 18, 150]),
-            num_slots=rng.choice([5, 12, 40, 40, ROOMY]),
-            decode_reserve=rng.choice([None, 0]),
-            lag=rng.choice([0, 0.5, 0.9]),
-            tiers=tiers,
-            has_two_engines=bool(tiers) and rng.random() < 0.4,
-            has_faults=bool(tiers) and rng.random() < 0.5,
-            resets=rng.choice([0, 0.005, 0.03]),
-            aborts=rng.choice([0, 0.03]),
-        )
-
-
 class Scenario:
     def __init__(self, seed):
         self.rng = rng = random.Random(seed)
         self.setup = Setup.of(rng)
+        self.event_format = ("router", "vllm", None)[seed % 3]
         self.runtime = SimulatedRuntime()
         self.counts = Counter()
         # What each step scheduled, and when.
@@ -91,6 +47,7 @@ class Scenario:
         self._available = {}
         self._owners = {}
         self._checkpoints = CheckpointWatch(self.counts)
+        self._event_watches = {}
         self._weights_of = {}
         self._weight_numbers = itertools.count(1)
         self._storages = []
@@ -127,10 +84,13 @@ class Scenario:
                 rng=self.rng,
                 role=role,
                 max_model_len=MAX_BLOCKS * BLOCK,
-                options={"decode_reserve": setup.decode_reserve},
+                options={"decode_reserve": setup.decode_reserve, "event_format": self.event_format},
+                has_events=bool(self.event_format),
                 **{name: getattr(setup, name) for name in names},
             )
             self.engines.append(engine)
+            if self.event_format:
+                self._event_watches[engine] = EventWatch(engine, self.event_format == "router", self._sent)
 
     def _new_storage(self):
         capacity = self.rng.choice([None, 30]) if self.setup.has_faults else None
@@ -146,12 +106,16 @@ class Scenario:
                 self._send_random(rng.choice(self.engines))
             self._disturb(rng.choice(self.engines))
             for engine in self.engines:
+                num_delivered = engine.num_delivered
                 batch = engine.step(rng.uniform(0.001, 0.03))
                 self.history.append((self.runtime.now(), batch and list(batch.num_scheduled_tokens.items())))
                 if not self._live or (batch and batch.total_num_scheduled_tokens):
                     moved_at = self.runtime.now()
                 self._checkpoints.after_step(engine.scheduler, batch)
                 self._follow_requests(engine)
+                is_due = engine.num_delivered > num_delivered and not engine.num_delivered % STEPS_PER_CHECK_OF_EVENTS
+                if is_due and self.event_format:
+                    self._event_watches[engine].check_contents()
             if self.runtime.now() - moved_at > MAX_SECONDS_WITHOUT_PROGRESS:
                 raise Hang(f"nothing runs: {[(one.request_id, one.status.name) for one in self._live]}")
         self.counts["steps"] = len(self.history)
@@ -294,6 +258,10 @@ class Scenario:
         for _ in range(200):
             if any(engine.tiers.is_writing for engine in self.engines):
                 self.runtime.sleep(TIMEOUT)
+        for watch in self._event_watches.values():
+            watch.check_contents()
+            watch.check_history()
+            self.counts.update(f"{one['type']} {one.get('medium', '')}".strip() for one in watch.consumer.events)
         for engine in self.engines:
             assert not engine.leaks(), f"an idle engine has {engine.leaks()}"
             engine.tiers.poll()

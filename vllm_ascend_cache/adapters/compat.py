@@ -14,10 +14,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from vllm_ascend_cache.adapters import versions
 
 if TYPE_CHECKING:
+    import zmq
     from vllm import SamplingParams
     from vllm.config import CacheConfig, ModelConfig, ParallelConfig, ReasoningConfig
+    from vllm.distributed.kv_events import ZmqEventPublisher
     from vllm.distributed.kv_transfer.kv_connector.v1.offloading.scheduler import OffloadingConnectorScheduler
     from vllm.lora.request import LoRARequest
+    from vllm.v1.core.block_pool import BlockPool
     from vllm.v1.core.kv_cache_utils import KVCacheBlock
     from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.core.single_type_kv_cache_manager import SingleTypeKVCacheManager
@@ -57,6 +60,8 @@ PRIVATE_NAMES = (
         _SCHEDULER, "_handle_blocked_waiting_request _kv_transfer_req_ids _set_kv_fetch_stage _unreserve_parked", _NEW
     ),
     Private("vllm_ascend.patch.platform.patch_balance_schedule:BalanceScheduler", "_disable_preemption", _ONLY_0_23),
+    Private("vllm.v1.core.block_pool:BlockPool", "_maybe_evict_cached_block"),
+    Private("vllm.distributed.kv_events:ZmqEventPublisher", "_endpoint _pub"),
     Private("vllm.v1.core:kv_cache_utils", "_gen_mm_extra_hash_keys"),
     Private(
         "vllm.v1.core.single_type_kv_cache_manager:SingleTypeKVCacheManager", "_max_admission_blocks_per_request", _OLD
@@ -272,3 +277,26 @@ def forget_restore(scheduler: Scheduler, request: Request) -> None:
 def transfer_jobs(scheduler: OffloadingConnectorScheduler) -> Collection[int]:
     """The ids of the loads and stores that some rank has yet to finish."""
     return scheduler._jobs if is_before_0_35() else scheduler._job_statuses
+
+
+# KV events.
+
+
+def event_socket(publisher: ZmqEventPublisher) -> tuple[zmq.Socket, str]:
+    """With its endpoint, which differs for each data-parallel engine."""
+    return publisher._pub, publisher._endpoint
+
+
+def event_fields_of_request(request: Request) -> dict[str, object]:
+    return {} if is_0_23() else {"session_id": request.session_id}
+
+
+def event_fields_of_block(pool: BlockPool, request: Request, start: int, end: int) -> dict[str, object]:
+    """What vLLM's own `BlockStored` lists for the block with these tokens."""
+    from vllm.v1.core import block_pool
+
+    if is_before_0_35():
+        return {"extra_keys": block_pool.generate_block_hash_extra_keys(request, start, end, 0)[0]}
+    keys = block_pool.to_event_extra_keys([pool.generate_event_extra_keys(request, start, end, 0)[0]])[0]
+    lookahead = pool.get_lookahead_token_ids(request, end)
+    return {"extra_keys": keys} | ({"lookahead_token_ids": lookahead} if pool.num_hash_lookahead_tokens else {})

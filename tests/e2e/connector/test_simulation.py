@@ -24,6 +24,8 @@ EVENTS = (
     *("aborts", "preemptions", "hand-offs", "reloads", "external resets", "forced resets during a load"),
     *("errors", "timeouts", "blocks loaded", "entries checked", "hits checked"),
     *("stops at a shared prefix", "hits at a shared prefix", "steps with passing states"),
+    *(f"Block{change} {medium}" for change in ("Stored", "Removed") for medium in ("GPU", "CPU", "STORAGE")),
+    "AllBlocksCleared",
 )
 
 

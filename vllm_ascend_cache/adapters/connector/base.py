@@ -25,6 +25,7 @@ from vllm.v1.request import Request
 from vllm_ascend_cache.adapters import compat
 from vllm_ascend_cache.adapters.connector.scheduler_side import SchedulerSide
 from vllm_ascend_cache.adapters.connector.worker_side import KVCaches, Rank, Slots, WorkerSide
+from vllm_ascend_cache.adapters.events.announcer import Announcer
 from vllm_ascend_cache.adapters.patches import overridden
 from vllm_ascend_cache.kv_offload.layout import Key, group_of
 from vllm_ascend_cache.settings import SettingError
@@ -69,6 +70,8 @@ class Manager(OffloadingManager):
 class Connector(OffloadingConnector):
     scheduler_side: SchedulerSide | None = None
     worker_side: WorkerSide | None = None
+    # The scheduler sets it, if KV events are on.
+    announcer: Announcer | None = None
 
     @classmethod
     @override
@@ -114,7 +117,8 @@ class Connector(OffloadingConnector):
     @override
     def set_xfer_handshake_metadata(self, metadata: Mapping[int, Rank]) -> None:
         ranks = [metadata[rank] for rank in sorted(metadata)]
-        self.scheduler_side = self.connector_scheduler.manager.side = SchedulerSide(self._vllm_config, ranks)
+        side = SchedulerSide(self._vllm_config, ranks, self.announcer)
+        self.scheduler_side = self.connector_scheduler.manager.side = side
 
     @override
     def on_new_request(self, request: Request) -> None:

@@ -25,11 +25,13 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.v1.request import Request
 
+    from vllm_ascend_cache.adapters.events.announcer import Announcer
+
 logger = logging.getLogger("vllm.ascend_cache")
 
 
 class SchedulerSide:
-    def __init__(self, config: "VllmConfig", ranks: Sequence[Rank]) -> None:
+    def __init__(self, config: "VllmConfig", ranks: Sequence[Rank], announcer: "Announcer | None") -> None:
         if any((rank.layout, rank.tensors) != (ranks[0].layout, ranks[0].tensors) for rank in ranks):
             raise settings.SettingError("KV tiers cannot be used with ranks whose caches differ in shape.")
         options = settings.current()
@@ -45,7 +47,9 @@ class SchedulerSide:
             options.tier_timeout,
             partial(metrics.publisher, config),
             Runtime(),
+            announcer.ledger if announcer else None,
         )
+        self._announcer = announcer
         self.requests: dict[str, RequestTierState] = {}
         # Whether the workers must finish every copy before the next step.
         self.must_flush = False
@@ -55,13 +59,15 @@ class SchedulerSide:
         self._speculates = config.speculative_config is not None
         # Those that vLLM's half will not load for while other loads bring the same blocks.
         self._behind_loads: set[str] = set()
-        self._announce(len(ranks))
+        self._log_capacity(len(ranks))
 
     def add(self, request: "Request") -> None:
         rank = (request.priority if self._has_priorities else 0, next(self._arrivals))
         publishes = self._hand_off.is_prefill(request.kv_transfer_params)
         state = RequestTierState(self.tiers, rank, *scheduler.priority_of(request, settings.current()), publishes)
         state.answer_hashes = lambda: request.block_hashes[request.num_prompt_tokens // self.tiers.layout.block_size :]
+        if self._announcer:
+            state.label_of = self._announcer.finder(request)
         self.requests[request.request_id] = state
         # Streamed input replaces tokens that were hashed already.
         if request.resumable:
@@ -124,7 +130,7 @@ class SchedulerSide:
         self.tiers.weights_changed()
         self._hand_off = HandOff({"weights": self.tiers.scope.namespace.hex()})
 
-    def _announce(self, num_ranks: int) -> None:
+    def _log_capacity(self, num_ranks: int) -> None:
         layout, num_slots = self.tiers.layout, self.tiers.host.num_slots
         logger.info(
             "KV tiers: the host holds %d blocks in %s over %d rank(s). The longest prompt that can be restored "

@@ -34,8 +34,8 @@ def _with_other_inputs(keys_of: patches.Function) -> patches.Function:
     def extra_keys(request: Request, start: int, end: int, first_item: int) -> tuple[tuple[object, ...] | None, int]:
         keys, next_item = keys_of(request, start, end, first_item)
         more = _embedding_keys(request, start, end) if request.prompt_embeds is not None else []
-        if not start and request.kv_transfer_params:
-            more += _position_keys(request)
+        if not start:
+            more += position_keys(request)
         return ((*(keys or ()), *more) if more else keys), next_item
 
     return extra_keys
@@ -53,9 +53,10 @@ def _embedding_keys(request: Request, start: int, end: int) -> list[object]:
     return keys
 
 
-def _position_keys(request: Request) -> list[object]:
+def position_keys(request: Request) -> list[object]:
     """With a connector, 0.35 shifts all the positions of a prompt without media by what its client says."""
     params = request.kv_transfer_params
     delta = params.get(_POSITION_DELTA) if isinstance(params, dict) else None
-    has_media = any(item.modality != "prompt_embeds" for item in request.mm_features)
-    return [("kv_transfer_params", _POSITION_DELTA, repr(delta))] if delta and not has_media else []
+    if not delta or any(item.modality != "prompt_embeds" for item in request.mm_features):
+        return []
+    return [("kv_transfer_params", _POSITION_DELTA, repr(delta))]

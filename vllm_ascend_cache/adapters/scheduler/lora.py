@@ -19,6 +19,12 @@ else:
 _NUM_HASHING_THREADS = 4
 
 
+def salt_of_client(request: Request) -> str:
+    """For a request that has been scheduled: its `cache_salt` without the ending that its adapter has added."""
+    salt = request.cache_salt or ""
+    return salt.rpartition("\0")[0] if request.lora_request else salt
+
+
 class LoRAKeysMixin(_Scheduler):
     """A request waits while a thread hashes its adapter's files. The workers may have read other ones, or later do."""
 

@@ -47,6 +47,7 @@ def is_installed(config: SchedulerConfig) -> bool:
 
 def _mixins(has_tiers: bool) -> tuple[type, ...]:
     from vllm_ascend_cache.adapters.connector.scheduler_mixin import TieredScheduler
+    from vllm_ascend_cache.adapters.events.scheduler_mixin import EventsMixin
     from vllm_ascend_cache.adapters.scheduler.block_manager import BlockManagerMixin
     from vllm_ascend_cache.adapters.scheduler.checkpoints import CheckpointsMixin
     from vllm_ascend_cache.adapters.scheduler.encoder_keys import EncoderKeysMixin
@@ -59,6 +60,7 @@ def _mixins(has_tiers: bool) -> tuple[type, ...]:
 
     is_0_23, is_before_0_35 = compat.is_0_23(), compat.is_before_0_35()
     mixins = {
+        EventsMixin: True,
         TieredScheduler: has_tiers,
         CheckpointsMixin: True,
         RestoreFixesBefore030: has_tiers and is_0_23,

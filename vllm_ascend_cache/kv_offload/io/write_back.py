@@ -1,7 +1,8 @@
 """Copies blocks from host slots to one tier's storage."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from math import inf
 from queue import Empty, SimpleQueue
 from typing import NamedTuple
@@ -23,6 +24,8 @@ class WriteJob(NamedTuple):
     leases: Mapping[Key, Lease]
     # False for a prefix that is only to be marked as used, and completed if the host has what is missing.
     is_new: bool
+    # A completion, for the keys that the storage is left without.
+    on_missing: Callable[[Collection[Key]], None] | None = None
 
 
 class Writer:
@@ -46,7 +49,7 @@ class Writer:
 
     def submit(self, job: WriteJob) -> None:
         if self._num_submitted - self._num_done >= _MAX_JOBS:
-            self._count_dropped(job, len(job.keys))
+            self._report_missing(job, job.keys)
             return
         self._num_submitted += 1
         self._jobs.put(job)
@@ -69,7 +72,7 @@ class Writer:
                 self._link.metrics.set(used_bytes=usage.num_bytes)
 
     def _write_all(self, job: WriteJob) -> None:
-        link, num_left, has_written = self._link, len(job.keys), False
+        link, missing, has_written = self._link, dict.fromkeys(job.keys), False
         with link.health.counting_failure("write a block, and drops it"):
             # If a reset follows this, what is written under this epoch is out of reach.
             epoch = None if link.health.is_down else link.store.epoch(job.scope.namespace)
@@ -78,10 +81,11 @@ class Writer:
                 for name, is_there in zip(names, link.store.refresh(names), strict=True):
                     was_written = not is_there and name.key in job.leases and self._write(name, job.leases[name.key])
                     has_written |= was_written
-                    num_left -= is_there or was_written
+                    if is_there or was_written:
+                        del missing[name.key]
                 if has_written and not job.is_new:
                     link.store.refresh(names)
-        self._count_dropped(job, num_left)
+        self._report_missing(job, missing)
         if has_written:
             self._maintain()
 
@@ -108,6 +112,8 @@ class Writer:
                 self._closing.get(timeout=self._paid_until - now)
                 self._rate = None
 
-    def _count_dropped(self, job: WriteJob, count: int) -> None:
-        if job.is_new and count:
-            self._link.metrics.add(dropped_blocks=count)
+    def _report_missing(self, job: WriteJob, keys: Collection[Key]) -> None:
+        if job.is_new and keys:
+            self._link.metrics.add(dropped_blocks=len(keys))
+        if job.on_missing and keys:
+            self._link.post(partial(job.on_missing, keys))

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from vllm_ascend_cache.eviction import RetentionPolicy
+from vllm_ascend_cache.kv_events.ledger import Label, Medium
 from vllm_ascend_cache.kv_offload.io.lease import Lease
 from vllm_ascend_cache.kv_offload.layout import Key, SlotLayout, group_of, hash_of, key_of
 
@@ -24,6 +25,8 @@ class HostBlock:
     users: int = 0
     # A recurrent state that no request is expected to go on from. It is evicted first.
     is_passing: bool = False
+    # Only if KV events are to announce it.
+    label: Label | None = None
     leases: dict[str, Lease] = field(default_factory=dict)
 
     def lease_for(self, tier: str) -> Lease:
@@ -36,10 +39,11 @@ class HostBlock:
 class HostTier:
     """Bookkeeping only: it touches no block's bytes."""
 
-    def __init__(self, layout: SlotLayout, num_slots: int, policy: RetentionPolicy[Key]) -> None:
+    def __init__(self, layout: SlotLayout, num_slots: int, policy: RetentionPolicy[Key], events: Medium | None) -> None:
         self.num_slots = num_slots
         self._layout = layout
         self._policy = policy
+        self._events = events
         self._blocks: dict[Key, HostBlock] = {}
         self._in_use: dict[Key, HostBlock] = {}
         # The lowest first, so that blocks that come together get neighbouring slots.
@@ -89,6 +93,8 @@ class HostTier:
             self._discard(block)
         elif self.holds(block):
             block.is_ready = True
+            if self._events and block.label:
+                self._events.add(block.key, block.label)
 
     def pin(self, blocks: Iterable[HostBlock]) -> None:
         """Only for blocks that the tier holds, or that are pinned already. `use` keeps them from the policy."""
@@ -153,6 +159,8 @@ class HostTier:
     def _remove(self, block: HostBlock) -> None:
         del self._blocks[block.key]
         self._in_use.pop(block.key, None)
+        if self._events:
+            self._events.remove(block.key)
         if not block.pins:
             self._free_slot(block)
 

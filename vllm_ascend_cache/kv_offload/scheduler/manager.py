@@ -9,6 +9,7 @@ from operator import attrgetter
 from queue import Empty, SimpleQueue
 
 from vllm_ascend_cache.eviction import RetentionPolicy
+from vllm_ascend_cache.kv_events.ledger import Ledger, StorageClaims
 from vllm_ascend_cache.kv_offload.io.health import TierHealth
 from vllm_ascend_cache.kv_offload.io.link import Completion, Scope, StorageLink
 from vllm_ascend_cache.kv_offload.io.monitor import POLL_SECONDS
@@ -44,15 +45,16 @@ class TierManager:
         timeout: float,
         publisher_for: PublisherFor,
         runtime: Runtime,
+        ledger: Ledger | None = None,
     ) -> None:
-        """`regions` has one for each rank, and `specs` the nearest tier first."""
+        """`regions` has one for each rank, and `specs` the nearest tier first. `ledger` is for KV events."""
         self.layout: SlotLayout = regions[0].layout
         self.scope = Scope(namespace)
         # Counts invalidations. When it has grown, the caller must empty the device's cache before its next lookup.
         self.generation = 0
         self.timeout = timeout
         self.runtime = runtime
-        self.host = HostTier(self.layout, regions[0].num_slots, policy)
+        self.host = HostTier(self.layout, regions[0].num_slots, policy, ledger.host if ledger else None)
         self.queue = PrefetchQueue(self.host)
         # An ordered set.
         self.pending: dict[PrefixPrefetch, None] = {}
@@ -71,7 +73,8 @@ class TierManager:
             metrics.set(up=1, **({"capacity_bytes": capacity} if capacity else {}))
             health = TierHealth(name, metrics, timeout, runtime)
             link = StorageLink(name, store, regions, health, metrics, runtime, self._completions.put)
-            self.secondary.append(SecondaryTier(link, self.host, self.scope, write_rate, self._reset_seen))
+            claims = StorageClaims(ledger.storage) if ledger else None
+            self.secondary.append(SecondaryTier(link, self.host, self.scope, write_rate, self._reset_seen, claims))
         # Or the first requests would lose their blocks to the news of a reset that is long past.
         self._wait_until(lambda: all(tier.has_started for tier in self.secondary), timeout)
 

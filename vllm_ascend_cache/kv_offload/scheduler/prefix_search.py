@@ -57,6 +57,7 @@ class PrefixSearch:
                     self.give_up_on(tier)
                 else:
                     self._found[tier.name].update(lookup.found)
+                    tier.found_missing(key for key in keys if key not in self._found[tier.name])
             self._asked.update(keys)
         finally:
             for lookup in lookups.values():

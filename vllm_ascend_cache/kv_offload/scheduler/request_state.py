@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from operator import attrgetter
 
+from vllm_ascend_cache.kv_events.ledger import Label
 from vllm_ascend_cache.kv_offload.layout import Key, group_of, hash_of, key_of
 from vllm_ascend_cache.kv_offload.scheduler.host import HOST, HostBlock
 from vllm_ascend_cache.kv_offload.scheduler.manager import TierManager
@@ -42,6 +43,8 @@ class RequestTierState:
         self.final_hashes: Sequence[bytes] = ()
         # Gives those of the blocks that end after its prompt.
         self.answer_hashes: Callable[[], Sequence[bytes]] = tuple
+        # With KV events on: describes one of its blocks.
+        self.label_of: Callable[[Key], Label | None] | None = None
         self.passing_states = PassingStates(tiers.layout)
         # For a hybrid model: how far the last restore found its attention blocks, from the start of the prompt.
         self.num_known_blocks = 0
@@ -195,6 +198,9 @@ class RequestTierState:
         if new:
             self._used.update((block.key, block) for block in new)
             self._host.use(new, is_answer)
+        if self.label_of:
+            for block in new:
+                block.label = block.label or self.label_of(block.key)
         for block in filter(attrgetter("is_passing"), new):
             # It has turned out to be of use, so the secondary tiers are to get it too.
             block.is_passing, self._has_moved_blocks = False, True

@@ -1,8 +1,9 @@
 """A tier below the host, as the scheduler sees it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
+from vllm_ascend_cache.kv_events.ledger import StorageClaims
 from vllm_ascend_cache.kv_offload.io.link import Scope, StorageLink
 from vllm_ascend_cache.kv_offload.io.monitor import Monitor
 from vllm_ascend_cache.kv_offload.io.readers import Lookup, Readers
@@ -21,6 +22,7 @@ class SecondaryTier:
         scope: Scope,
         write_rate: float | None,
         on_reset_seen: Callable[[Scope], None],
+        claims: StorageClaims | None,
     ) -> None:
         self.name = link.name
         self.metrics = link.metrics
@@ -33,6 +35,7 @@ class SecondaryTier:
         self.is_closed = False
         self._host = host
         self._scope = scope
+        self._claims = claims
         self._monitor = Monitor(link, scope, self._started, on_reset_seen)
         self._readers = Readers(link)
         self._writer = Writer(link, write_rate, self._closed)
@@ -50,20 +53,27 @@ class SecondaryTier:
 
     def read(self, block: HostBlock) -> None:
         """Fill a block that the host has just added."""
+        self._claim([block])
         self._readers.read(self._scope, block.lease_for(self.name), partial(self._has_read, block))
 
     def write(self, keys: Sequence[Key], is_new: bool) -> None:
-        blocks = filter(None, map(self._host.get, keys))
-        leases = {block.key: block.lease_for(self.name) for block in blocks if block.is_ready}
-        self._writer.submit(WriteJob(self._scope, keys, leases, is_new))
+        blocks = [block for block in map(self._host.get, keys) if block and block.is_ready]
+        leases = {block.key: block.lease_for(self.name) for block in blocks}
+        # Now, since an idle engine would not take the completion.
+        self._claim(blocks if self.is_usable else ())
+        self._writer.submit(WriteJob(self._scope, keys, leases, is_new, self.found_missing if self._claims else None))
+
+    def found_missing(self, keys: Iterable[Key]) -> None:
+        if self._claims:
+            self._claims.remove(keys)
 
     def follow(self, scope: Scope) -> None:
-        self._scope = scope
+        self._enter(scope)
         self._monitor.follow(scope)
 
     def reset(self, scope: Scope) -> None:
         """The tier is not read until its storage has confirmed this."""
-        self._scope = scope
+        self._enter(scope)
         self.num_pending_resets += 1
         self._monitor.reset(scope, self._reset_confirmed)
 
@@ -72,11 +82,24 @@ class SecondaryTier:
         self._readers.close()
         self._writer.close()
 
+    def _enter(self, scope: Scope) -> None:
+        self._scope = scope
+        if self._claims:
+            self._claims.clear()
+
+    def _claim(self, blocks: Iterable[HostBlock]) -> None:
+        if self._claims:
+            for block in blocks:
+                if block.label:
+                    self._claims.add(block.key, block.label)
+
     # Completions.
 
     def _has_read(self, block: HostBlock, success: bool) -> None:
         self.num_reads += success
         self._host.filled(block, success)
+        if not success:
+            self.found_missing([block.key])
 
     def _started(self) -> None:
         self.has_started = True

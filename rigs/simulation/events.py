@@ -1,0 +1,43 @@
+"""Checks that the device's and the host's contents can be rebuilt from an engine's KV events."""
+
+from rigs.events import Consumer, ids_of
+from rigs.simulation.engine import BLOCK
+from vllm_ascend_cache.kv_offload.layout import group_of, hash_of
+
+
+class WrongEvents(AssertionError):
+    pass
+
+
+class EventWatch:
+    def __init__(self, engine, is_for_router, requests):
+        """`requests` grows to all that any engine is sent."""
+        self._engine, self._is_for_router, self._requests = engine, is_for_router, requests
+        self._attention = engine.tiers.layout.attention_groups[0]
+        self.consumer = Consumer().listen_to(engine.scheduler)
+
+    def check_contents(self):
+        """For an engine that has just taken a step's results."""
+        salted = {one for request in self._requests if request.cache_salt for one in request.block_hashes}
+        contents = {
+            "GPU": [block.block_hash for block in self._engine.pool.blocks if block.block_hash],
+            "CPU": [key for key, block in self._engine.tiers.host._blocks.items() if block.is_ready],
+        }
+        for medium, keys in contents.items():
+            if self._is_for_router:
+                keys = [key for key in keys if group_of(key) == self._attention and hash_of(key) not in salted]
+            groups = [0 if self._is_for_router else group_of(key) for key in keys]
+            expected, held = set(zip(groups, ids_of(map(hash_of, keys)), strict=True)), self.consumer.held[medium]
+            if held != expected:
+                raise WrongEvents(f"{medium}: {len(expected - held)} blocks are missing, {len(held - expected)} stale")
+
+    def check_history(self):
+        truth = {}
+        for request in self._requests:
+            ids, tokens = ids_of(request.block_hashes), request.all_token_ids
+            for index, parent in enumerate([None, *ids][:-1]):
+                truth[ids[index]] = parent, tokens[index * BLOCK : (index + 1) * BLOCK]
+        if any(truth[block] != description for block, description in self.consumer.blocks.items()):
+            raise WrongEvents("a block was announced with other tokens or another parent")
+        if self.consumer.num_repeats or (self._is_for_router and self.consumer.orphans):
+            raise WrongEvents("an event was no news, or came before its parent's")

@@ -1,0 +1,1 @@
+"""KV events for the device and the tiers, through vLLM's own publisher."""

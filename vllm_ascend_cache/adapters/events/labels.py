@@ -1,0 +1,81 @@
+"""Describes a request's blocks for events, or decides that they are not to be announced."""
+
+from array import array
+from collections.abc import Callable, Mapping
+
+from vllm.v1.core.kv_cache_manager import KVCacheManager
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+from vllm.v1.request import Request
+
+from vllm_ascend_cache.adapters import compat
+from vllm_ascend_cache.adapters.scheduler import block_hashes, lora
+from vllm_ascend_cache.kv_events.ledger import Key, Label
+from vllm_ascend_cache.kv_offload.layout import group_of, hash_of, key_of
+
+_NO_FIELDS: dict[str, object] = {}
+
+
+class Labeller:
+    """vllm-router reads only group 0, and knows a block by its tokens and its adapter's name alone.
+
+    So for the router, the first group of full attention is called 0 and no other is announced. Nor is a block that
+    has more in its hash, such as a salt or an image: the router would send other requests to it.
+    """
+
+    def __init__(self, manager: KVCacheManager, is_for_router: bool) -> None:
+        self._pool = manager.block_pool
+        self._block_size = manager.block_pool.hash_block_size
+        self._is_for_router = is_for_router
+        groups = manager.coordinator.single_type_managers
+        attention = [index for index, group in enumerate(groups) if isinstance(group, FullAttentionManager)]
+        # The number that events give to each group that is announced.
+        self.group_numbers = {index: index for index in range(len(groups))}
+        if is_for_router:
+            self.group_numbers = {attention[0] if attention else 0: 0}
+
+    def labels(self, request: Request, group: int, start: int, stop: int) -> list[Label]:
+        """For the blocks from `start` to `stop`, or for as many of the first as are to be announced."""
+        size, hashes = self._block_size, request.block_hashes
+        if group not in self.group_numbers:
+            return []
+        if self._is_for_router:
+            stop = min(stop, _num_plain_tokens(request) // size)
+        tokens = array("i", request.all_token_ids[start * size : stop * size])
+        adapter = request.lora_request
+        shared = {"lora_id": adapter and adapter.adapter_id, "lora_name": adapter and adapter.name}
+        if not self._is_for_router:
+            shared |= compat.event_fields_of_request(request)
+        suffix = key_of(b"", group)
+        return [
+            Label(
+                position,
+                hashes[position - 1] + suffix if position else None,
+                tokens[(position - start) * size : (position - start + 1) * size],
+                shared,
+                _NO_FIELDS
+                if self._is_for_router
+                else compat.event_fields_of_block(self._pool, request, position * size, (position + 1) * size),
+            )
+            for position in range(start, stop)
+        ]
+
+    def finder(self, request: Request, known: Mapping[Key, Label]) -> Callable[[Key], Label | None]:
+        """For the tiers, which have only a block's key."""
+        positions: dict[bytes, int] = {}
+
+        def label_of(key: Key) -> Label | None:
+            if label := known.get(key):
+                return label
+            hashes = request.block_hashes
+            positions.update(zip(hashes[len(positions) :], range(len(positions), len(hashes)), strict=True))
+            position = positions.get(hash_of(key))
+            labels = [] if position is None else self.labels(request, group_of(key), position, position + 1)
+            return labels[0] if labels else None
+
+        return label_of
+
+
+def _num_plain_tokens(request: Request) -> int:
+    if lora.salt_of_client(request) or request.prompt_embeds is not None or block_hashes.position_keys(request):
+        return 0
+    return min((item.mm_position.offset for item in request.mm_features), default=request.num_tokens)

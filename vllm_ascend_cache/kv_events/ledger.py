@@ -1,0 +1,142 @@
+"""Keeps what has been announced, so that every event is news and everything can be announced again."""
+
+from array import array
+from collections import Counter, OrderedDict
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+# vLLM's names for the device, the host, and a disk or a store.
+GPU, CPU, STORAGE = "GPU", "CPU", "STORAGE"
+# A longer run is cut, so that no event outgrows a message.
+MAX_TOKENS_PER_RUN = 1 << 16
+# For a disk or a store. Their ids take 64 MiB.
+_MAX_STORED_TOKENS = 1 << 24
+
+# A block's hash, then the number of its group of layers in four bytes.
+Key = bytes
+
+
+class Label(NamedTuple):
+    """What a `BlockStored` event says of one block. Every medium that holds the block shares it."""
+
+    position: int
+    # The key of the block before it.
+    parent: Key | None
+    token_ids: "array[int]"
+    # The event's other fields: those that all blocks of a request share, and those that list a value for each.
+    request_fields: Mapping[str, object]
+    block_fields: Mapping[str, object]
+
+
+class Run(NamedTuple):
+    """One event: a chain of blocks that were stored or, with no labels, blocks of one group that were removed."""
+
+    medium: str
+    keys: list[Key]
+    labels: list[Label]
+
+
+_Change = tuple[str, Key, Label | None]
+
+
+class Medium:
+    """A block is announced with its first copy here, and removed with its last."""
+
+    def __init__(self, name: str, changes: list[_Change]) -> None:
+        self.name = name
+        self.labels: dict[Key, Label] = {}
+        self._more_copies: Counter[Key] = Counter()
+        self._changes = changes
+
+    def add(self, key: Key, label: Label) -> None:
+        if key in self.labels:
+            self._more_copies[key] += 1
+        else:
+            self.labels[key] = label
+            self._changes.append((self.name, key, label))
+
+    def remove(self, key: Key) -> None:
+        """Does nothing for a block that was never added."""
+        if key in self._more_copies:
+            self._more_copies[key] -= 1
+            if not self._more_copies[key]:
+                del self._more_copies[key]
+        elif self.labels.pop(key, None):
+            self._changes.append((self.name, key, None))
+
+    def repeat(self, keys: Iterable[Key]) -> None:
+        self._changes += ((self.name, key, self.labels[key]) for key in keys if key in self.labels)
+
+    def forget_all(self) -> None:
+        self.labels.clear()
+        self._more_copies.clear()
+
+
+class StorageClaims:
+    """The blocks that one disk or store is believed to hold. Other engines change it unseen."""
+
+    def __init__(self, medium: Medium) -> None:
+        self._medium = medium
+        self._keys: OrderedDict[Key, None] = OrderedDict()
+
+    def add(self, key: Key, label: Label) -> None:
+        if key in self._keys:
+            self._keys.move_to_end(key)
+            return
+        self._keys[key] = None
+        self._medium.add(key, label)
+        if len(self._keys) * len(label.token_ids) > _MAX_STORED_TOKENS:
+            self._medium.remove(self._keys.popitem(last=False)[0])
+
+    def remove(self, keys: Iterable[Key]) -> None:
+        for key in filter(self._keys.__contains__, keys):
+            del self._keys[key]
+            self._medium.remove(key)
+
+    def clear(self) -> None:
+        self.remove(list(self._keys))
+
+
+class Ledger:
+    """Only the scheduler's thread may use it."""
+
+    def __init__(self) -> None:
+        self._changes: list[_Change] = []
+        self.device, self.host, self.storage = (Medium(name, self._changes) for name in (GPU, CPU, STORAGE))
+        # Set it to have the next `take` give all that is held, for consumers that are told to forget everything.
+        self.must_start_over = False
+
+    def take(self) -> list[Run]:
+        """What has changed since the last call, in order."""
+        changes = self._changes
+        if self.must_start_over:
+            self.must_start_over = False
+            media = (self.device, self.host, self.storage)
+            held = [(medium.name, key, label) for medium in media for key, label in medium.labels.items()]
+            # A router ignores a block whose parent it has not heard of, in whichever medium.
+            changes[:] = sorted(held, key=lambda change: change[2].position)
+        runs = _runs(changes)
+        changes.clear()
+        return runs
+
+
+def _runs(changes: Iterable[_Change]) -> list[Run]:
+    runs: list[Run] = []
+    run = Run("", [], [])
+    for medium, key, label in changes:
+        if label is None:
+            goes_on = medium == run.medium and not run.labels and key[-4:] == run.keys[-1][-4:]
+        else:
+            goes_on = (
+                medium == run.medium
+                and bool(run.labels)
+                and label.parent == run.keys[-1]
+                and label.request_fields == run.labels[-1].request_fields
+                and len(run.keys) * len(label.token_ids) < MAX_TOKENS_PER_RUN
+            )
+        if not goes_on:
+            runs.append(run := Run(medium, [], []))
+        run.keys.append(key)
+        if label:
+            run.labels.append(label)
+    return runs
