@@ -6,6 +6,9 @@ import msgspec
 from vllm.distributed import kv_events
 from vllm.v1.core.kv_cache_utils import maybe_convert_block_hash
 
+# For a `Rig` whose events `Consumer.listen_to` is to take.
+UNPUBLISHED = {"publisher": "null"}
+
 
 def decode(payload):
     """A batch's events as dicts, from maps or from 0.23's arrays."""

@@ -106,16 +106,16 @@ class Rig:
         options: dict[str, Any] | None = None,
         kv_transfer_config: Any = None,
         lora_config: Any = None,
-        has_events: bool = False,
+        events: dict[str, Any] | None = None,
         **scheduler_options: Any,
     ) -> None:
-        """`options` are our settings by field name, and `scheduler_options` are fields of `SchedulerConfig`."""
+        """`options` are our settings, `events` fields of `KVEventsConfig`, and the rest those of `SchedulerConfig`."""
         self.config = config = copy.copy(engine_config())
         for part in ("scheduler_config", "cache_config", "model_config"):
             setattr(config, part, copy.copy(getattr(config, part)))
         config.observability_config = type(config.observability_config)()
         config.kv_transfer_config, config.lora_config = kv_transfer_config, lora_config
-        config.kv_events_config = KVEventsConfig(enable_kv_cache_events=True, publisher="null") if has_events else None
+        config.kv_events_config = events and KVEventsConfig(enable_kv_cache_events=True, **events)
         config.model_config.max_model_len = max_model_len
         defaults = dict(async_scheduling=False, max_num_seqs=256, max_num_batched_tokens=2048)
         vars(config.scheduler_config).update(defaults | {"max_num_scheduled_tokens": None} | scheduler_options)

@@ -6,6 +6,7 @@ from collections import Counter
 
 from vllm.v1.request import RequestStatus
 
+from rigs.events import UNPUBLISHED
 from rigs.simulation.checkpoints import CheckpointWatch
 from rigs.simulation.engine import BLOCK, TIMEOUT, SimulatedEngine
 from rigs.simulation.events import EventWatch
@@ -85,7 +86,7 @@ class Scenario:
                 role=role,
                 max_model_len=MAX_BLOCKS * BLOCK,
                 options={"decode_reserve": setup.decode_reserve, "event_format": self.event_format},
-                has_events=bool(self.event_format),
+                events=self.event_format and UNPUBLISHED,
                 **{name: getattr(setup, name) for name in names},
             )
             self.engines.append(engine)
