@@ -154,10 +154,12 @@ from vllm_ascend_cache.storage.disk import DiskStore
 
 directory, budget, size, seed, kills = Path(sys.argv[1]), *map(int, sys.argv[2:])
 rng, blocks = random.Random(seed), [(one := identity(n), payload(one, size, size // 4)) for n in range(30)]
-for _ in range(kills):
+for kill in range(kills):
     order, (ready, started) = rng.sample(blocks, 30), os.pipe()
     if not (child := os.fork()):
         store = DiskStore(directory, budget)
+        if kill % 2:  # However slow the machine is, some writes end.
+            store.write(*order[-1])
         os.write(started, b".")
         for block in order * 1000:
             store.write(*block)
@@ -182,7 +184,9 @@ def test_200_kills_of_two_writers_leave_whole_entries_within_the_budget(tmp_path
         hits += reads_back(store, identity(number), size, size // 4)
         unfinished += any(store.root.glob("blocks/*/*.part"))
         time.sleep(0.002)
-    assert [writer.returncode for writer in writers] == [0, 0] and hits and unfinished
+    assert [writer.returncode for writer in writers] == [0, 0]
+    assert hits
+    assert unfinished
     assert bytes_in_files(store) <= store.maintain().num_bytes <= budget
     assert {problem for _, problem in store.verify()} == {None}
     for number in range(100, 110):
