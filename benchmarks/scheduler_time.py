@@ -1,9 +1,10 @@
 """CPU time of `schedule` and `update_from_output` for each step at 256 running requests, stock against the plugin.
 
-    simulator/run python -m benchmarks.scheduler_time [--steps N] [--layout hybrid]
+    simulator/run python -m benchmarks.scheduler_time [--steps N] [--layout hybrid] [--events]
 
 The pool starts full of cached blocks, so each new block is an eviction. The two schedulers take
 turns, step by step, so that a busy machine slows both alike. Statistics are on, as in a server.
+With --events, it is the plugin without KV events against the plugin with them, in the router's format.
 """
 
 import argparse
@@ -12,7 +13,10 @@ import itertools
 import random
 from collections.abc import Iterator
 
+from vllm import envs
+
 from rigs.scheduler import LINE, Rig
+from rigs.servers import free_port
 
 NUM_RUNNING = 256
 WARM_UP_STEPS = 600
@@ -34,22 +38,31 @@ def steps(rig: Rig, num_blocks: int, mean_prompt: int) -> Iterator[None]:
         yield
 
 
+def with_events() -> dict:
+    options = {"event_format": "router", "event_bind": True}
+    return dict(events={"endpoint": f"tcp://127.0.0.1:{free_port()}"}, options=options)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--steps", type=int, default=2000)
     parser.add_argument("--layout", choices=["dense", "hybrid"], default="dense")
+    parser.add_argument("--events", action="store_true")
     arguments = parser.parse_args()
     num_steps = arguments.steps
 
-    rows = ["| Line | Blocks | Limited by | Running | Stock, ms | Plugin, ms | Ratio |", "|---" * 7 + "|"]
+    names = "Off, ms | On, ms" if arguments.events else "Stock, ms | Plugin, ms"
+    rows = [f"| Line | Blocks | Limited by | Running | {names} | Ratio |", "|---" * 7 + "|"]
     for limit, cases in CASES.items():
         for num_blocks, mean_prompt in cases:
             limits = dict(max_num_seqs=NUM_RUNNING, max_num_batched_tokens=8192)
-            rigs = [Rig(num_blocks, stock=stock, layout=arguments.layout, **limits) for stock in (True, False)]
+            pair = ({}, with_events()) if arguments.events else ({"stock": True}, {})
+            rigs = [Rig(num_blocks, layout=arguments.layout, **limits, **options) for options in pair]
             turns = zip(*(steps(rig, num_blocks, mean_prompt) for rig in rigs), strict=True)
             for _ in range(WARM_UP_STEPS):
                 next(turns)
             # As the engine core does after start-up.
+            envs.enable_envs_cache()
             gc.collect()
             gc.freeze()
             num_running = [0, 0]
@@ -59,6 +72,7 @@ def main() -> None:
                 next(turns)
                 num_running = [total + len(rig.scheduler.running) for total, rig in zip(num_running, rigs, strict=True)]
             gc.unfreeze()
+            rigs[1].scheduler.shutdown()
             stock, ours = (1000 * rig.scheduler_seconds / num_steps for rig in rigs)
             running = " and ".join(f"{total / num_steps:.0f}" for total in num_running)
             rows.append(

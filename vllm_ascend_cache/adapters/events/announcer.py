@@ -1,6 +1,7 @@
 """Takes over the device's KV events from vLLM, and publishes them with the tiers'."""
 
 import logging
+from array import array
 from collections.abc import Callable
 from itertools import chain
 from typing import TYPE_CHECKING, Any
@@ -69,9 +70,7 @@ class Announcer:
         if not run.labels:
             return BlockRemoved(hashes, run.medium, self._labeller.group_numbers[group])
         first = run.labels[0]
-        token_ids: list[int] = []
-        for label in run.labels:
-            token_ids += label.token_ids.tolist()
+        token_ids = array("i", b"".join([label.token_ids for label in run.labels])).tolist()
         return BlockStored(
             block_hashes=hashes,
             parent_block_hash=first.parent and maybe_convert_block_hash(hash_of(first.parent)),
