@@ -34,6 +34,7 @@ class Settings(BaseModel):
     priority_share: float = Field(default=0.5, ge=0, le=1, description="a number from 0 to 1")
     trace_file: Path | None = Field(default=None, description="a file's path")
     trace_size: ByteSize = Field(default=ByteSize(256 << 20), gt=0, description="a size above 0, such as 500MiB or 2GB")
+    trace_secret: SecretStr | None = Field(default=None, description="any text that nobody can guess")
     disk_dir: Path | None = Field(default=None, description="a directory's path")
     disk_size: ByteSize | None = Field(default=None, gt=0, description="a size above 0, such as 500GiB or 2 TB")
     disk_write_rate: ByteSize = Field(

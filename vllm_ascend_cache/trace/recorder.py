@@ -20,19 +20,22 @@ _DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 class TraceRecorder:
     """Appends one line for each request to an owner-only file, until the file would exceed `max_bytes`.
 
-    A line holds a time, two lengths, the block size and one id for each block. Ids are
-    digests under a secret that dies with this object, so nobody can test a guessed prompt
-    against the file. After a restart no id repeats, which is what the cache sees too.
+    A line holds two times, two lengths, the block size and one id for each block. Ids are
+    digests under a secret, without which nobody can test a guessed prompt against the file.
+    Recorders that are given the same secret agree on ids. By default it dies with this object.
     """
 
-    def __init__(self, path: str | os.PathLike[str], block_size: int, max_bytes: int) -> None:
+    def __init__(
+        self, path: str | os.PathLike[str], block_size: int, max_bytes: int, secret: str | None = None
+    ) -> None:
         """Raises ValueError, naming the cause, for a path that cannot be used. A full disk does not raise."""
         if block_size < 1:
             raise ValueError(f"A block holds at least one token, not {block_size}.")
         self._path = os.fspath(path)
         self._block_size = block_size
         self._max_bytes = max_bytes
-        self._digest = hashlib.blake2s(key=os.urandom(32), digest_size=7)
+        key = hashlib.blake2s(os.fsencode(secret), person=b"traceids").digest() if secret else os.urandom(32)
+        self._digest = hashlib.blake2s(key=key, digest_size=7)
         self._start = time.monotonic()
         self._fd: int | None = None
         try:
@@ -63,9 +66,12 @@ class TraceRecorder:
         hashes = list(block_hashes[: input_length // self._block_size])
         # The format has an id for a last, partial block too.
         hashes += [os.urandom(8) for _ in range(len(hashes), -(-input_length // self._block_size))]
+        now = time.monotonic()
+        arrival = now if arrival is None else arrival
         record = {
             "block_size": self._block_size,
-            "timestamp": max(0, round(1000 * ((time.monotonic() if arrival is None else arrival) - self._start))),
+            "timestamp": max(0, round(1000 * (arrival - self._start))),
+            "unix_time_ms": round(1000 * (time.time() - (now - arrival))),
             "input_length": input_length,
             "output_length": output_length,
             "hash_ids": [self._id(block_hash) for block_hash in hashes],

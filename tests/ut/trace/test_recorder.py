@@ -1,9 +1,11 @@
 import errno
 import json
 import os
+from types import SimpleNamespace
 
 import pytest
 
+from vllm_ascend_cache import settings
 from vllm_ascend_cache.trace import recorder
 from vllm_ascend_cache.trace.reader import read_trace
 from vllm_ascend_cache.trace.recorder import TraceRecorder
@@ -48,7 +50,7 @@ def test_file_is_owner_only_and_holds_only_numbers(path):
     writer.close()
     fields = json.loads(path.read_text())
     assert path.stat().st_mode & 0o777 == 0o600
-    assert sorted(fields) == ["block_size", "hash_ids", "input_length", "output_length", "timestamp"]
+    assert sorted(fields) == ["block_size", "hash_ids", "input_length", "output_length", "timestamp", "unix_time_ms"]
     assert [0 <= block_id < 2**53 for block_id in fields["hash_ids"]] == [True]
 
 
@@ -113,3 +115,29 @@ def test_another_file_is_left_as_it_was(path):
     with pytest.raises(ValueError, match="not a recorded trace"):
         TraceRecorder(path, 128, 1000)
     assert path.read_text() == "my notes"
+
+
+def test_only_recorders_with_one_secret_agree_on_ids(tmp_path):
+    ids = []
+    for index, secret in enumerate(["hunter2" * 20, "hunter2" * 20, os.fsdecode(b"hunter2\xff"), None, None]):
+        writer = TraceRecorder(path := tmp_path / str(index), 4, 1000, secret)
+        writer.write([b"a"], 4, 1)
+        writer.close()
+        assert "hunter2" not in path.read_text()
+        ids += json.loads(path.read_text())["hash_ids"]
+    assert ids[0] == ids[1]
+    assert len(set(ids)) == 4
+
+
+def test_wall_clock_time_is_the_arrivals(path, monkeypatch):
+    monkeypatch.setattr(recorder, "time", SimpleNamespace(monotonic=lambda: 50.0, time=lambda: 1_700_000_000.0))
+    writer = TraceRecorder(path, 4, 1000)
+    writer.write([b"a"], 4, 1, arrival=47.5)
+    writer.close()
+    assert json.loads(path.read_text())["unix_time_ms"] == 1_699_999_997_500
+
+
+def test_secret_is_never_shown():
+    name = settings.variable("trace_secret")
+    options = settings.parse({name: "hunter2"})
+    assert "hunter2" not in f"{options!r} {options.trace_secret}"

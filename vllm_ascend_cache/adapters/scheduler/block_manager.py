@@ -13,6 +13,7 @@ from vllm.v1.request import Request
 from vllm_ascend_cache import settings
 from vllm_ascend_cache.adapters import compat, metrics, scheduler, weights
 from vllm_ascend_cache.adapters.scheduler.gate import AdmissionGate
+from vllm_ascend_cache.adapters.scheduler.hash_seed import share_hash_seed
 from vllm_ascend_cache.adapters.scheduler.invalidation import Invalidator
 from vllm_ascend_cache.adapters.scheduler.pool import RetentionQueue, forget_uncomputed_blocks
 from vllm_ascend_cache.eviction import RetentionPolicy, RetentionStats
@@ -167,8 +168,11 @@ class BlockManagerMixin(_Scheduler):
             return None
         engine = self.parallel_config.data_parallel_index
         path = f"{options.trace_file}.{engine}" if engine else options.trace_file
+        secret = options.trace_secret.get_secret_value() if options.trace_secret else None
+        if secret:
+            share_hash_seed(self.cache_config.prefix_caching_hash_algo, secret)
         try:
-            return TraceRecorder(path, self.kv_cache_manager.block_pool.hash_block_size, options.trace_size)
+            return TraceRecorder(path, self.kv_cache_manager.block_pool.hash_block_size, options.trace_size, secret)
         except ValueError as error:
             raise settings.SettingError(f"{settings.variable('trace_file')}: {error}") from None
 
