@@ -17,7 +17,8 @@ from rigs.simulation.engine import SimulatedEngine
 from rigs.simulation.runtime import SimulatedRuntime
 from rigs.simulation.storage import SimulatedStorage
 from vllm_ascend_cache.kv_offload.tier_specs import DISK, TierSpec
-from vllm_ascend_cache.trace.hybrid import HybridShape, replay_hybrid
+from vllm_ascend_cache.trace.block_cache import Shape
+from vllm_ascend_cache.trace.deployment import Deployment, replay_deployment
 from vllm_ascend_cache.trace.reader import Trace
 
 LONG_PROMPT = 32_768
@@ -43,9 +44,10 @@ def served_and_replayed(records: list[dict], num_blocks: int) -> tuple[float, fl
     rig = Rig(num_blocks, layout="hybrid", block_size=BLOCK_SIZE, max_num_batched_tokens=CHUNK_SIZE)
     lengths = [record["input_length"] // SCALE or 1 for record in records]
     prompts = [record["hash_ids"][: length // BLOCK_SIZE] for record, length in zip(records, lengths, strict=True)]
-    trace, shape = Trace(BLOCK_SIZE, prompts, sum(lengths), lengths), HybridShape(BLOCK_SIZE, NUM_STATE_GROUPS)
+    trace = Trace(BLOCK_SIZE, prompts, sum(lengths), lengths)
+    deployment = Deployment(Shape(BLOCK_SIZE, NUM_STATE_GROUPS), num_blocks, chunk_size=CHUNK_SIZE)
     served = sum(rig.serve(prompt_of(record)) for record in records)
-    return served / sum(lengths), sum(replay_hybrid(trace, shape, "default", num_blocks, CHUNK_SIZE)) / sum(lengths)
+    return served / sum(lengths), sum(map(sum, replay_deployment(trace, deployment, "default"))) / sum(lengths)
 
 
 def main() -> int:

@@ -1,96 +1,66 @@
-"""Runs a trace through a hybrid model's pool, where recurrent states take blocks and a hit must end at one."""
+"""A hybrid model's pool, where recurrent states take blocks and a hit must end at one."""
 
-import itertools
-from collections.abc import Hashable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Sequence
 
 from vllm_ascend_cache.eviction import RetentionPolicy
 from vllm_ascend_cache.eviction.checkpoints import CheckpointRule, end_of_chunk
-from vllm_ascend_cache.trace.reader import Trace
-from vllm_ascend_cache.trace.replay import replay
+from vllm_ascend_cache.trace.block_cache import BlockCache, Shape, num_leading
+
+# The positions at which a request has a state, in order, and whether each is a checkpoint.
+States = dict[int, bool]
 
 
-class HybridShape(NamedTuple):
-    # The tokens of an attention block, and the blocks of one state.
-    block_size: int
-    num_state_blocks: int
-
-
-def replay_hybrid(trace: Trace, shape: HybridShape, policy_name: str, capacity: int, chunk_size: int) -> Iterator[int]:
-    """Yield how many tokens each prompt hits. `capacity` is in the model's blocks, and `chunk_size` in tokens.
-
-    "optimal" is given a state at every block for nothing, so it stays above what any policy could reach.
-    """
-    prompts = [_in_blocks_of(shape.block_size, prompt, trace.block_size) for prompt in trace.prompts]
-    # A running request also holds its partly filled block, its state, and the state that it goes on from.
-    longest = capacity - 1 - 2 * shape.num_state_blocks
-    if longest < 1:
-        yield from itertools.repeat(0, len(prompts))
-    elif policy_name == "optimal":
-        yield from (num_blocks * shape.block_size for num_blocks in replay(prompts, policy_name, capacity))
-    else:
-        pool = _Pool(shape, RetentionPolicy(policy_name, capacity), capacity, chunk_size)
-        for prompt, length in zip(prompts, trace.input_lengths, strict=True):
-            keys = prompt[:longest]
-            yield pool.serve(keys, min(length, (len(keys) + 1) * shape.block_size - 1)) * shape.block_size
-
-
-def _in_blocks_of(block_size: int, prompt: Sequence[int], trace_block_size: int) -> list[int]:
-    """A block is named after the trace's block that holds its last token."""
-    ends = range(block_size, len(prompt) * trace_block_size + 1, block_size)
-    return [hash((prompt[(end - 1) // trace_block_size], end)) for end in ends]
-
-
-class _Pool:
+class HybridPool(BlockCache[RetentionPolicy[Hashable]]):
     """Makes the calls to the rule and to the policy that the server makes for one request, chunk by chunk."""
 
-    def __init__(self, shape: HybridShape, policy: RetentionPolicy[Hashable], capacity: int, chunk_size: int) -> None:
+    def __init__(self, shape: Shape, policy: RetentionPolicy[Hashable], capacity: int, chunk_size: int) -> None:
+        super().__init__(policy, capacity)
+        self._shape = shape
         self._rule = CheckpointRule(shape.block_size)
-        self._num_state_blocks = shape.num_state_blocks
-        self._policy = policy
-        self._capacity = capacity
         self._chunk_size = max(1, chunk_size // shape.block_size) * shape.block_size
-        self._cached: set[Hashable] = set()
+        # A running request also holds its partly filled block, its state, and the state that it goes on from.
+        self._longest = capacity - 1 - 2 * shape.num_state_blocks
 
-    def serve(self, keys: list[int], num_tokens: int) -> int:
-        """Returns the number of blocks hit."""
-        policy, cached, size = self._policy, self._cached, self._rule.block_size
-        num_hit = len(list(itertools.takewhile(cached.__contains__, keys[: max(0, num_tokens - 1) // size])))
-        while num_hit and not cached.issuperset(self._state(keys, num_hit)):
-            num_hit -= 1
-        num_known = len(list(itertools.takewhile(policy.has_seen, keys)))
+    def run(self, keys: Sequence[int], num_tokens: int, num_hit: int, num_known_to_tiers: int) -> States:
+        """`num_hit` includes the blocks that the tiers have restored. Of too long a prompt, only the head is kept."""
+        num_known = max(num_known_to_tiers, num_leading(keys, self.policy.has_seen))
+        states = self._place_states(len(keys), num_tokens, num_hit, num_known)
+        if len(keys) <= self._longest:
+            self._prefill(keys, num_tokens, states)
+        elif (longest := self._longest) > 0:
+            num_tokens = (longest + 1) * self._shape.block_size - 1
+            head_states = self._place_states(longest, num_tokens, min(num_hit, longest), num_known)
+            self._prefill(keys[:longest], num_tokens, head_states)
+        return states
+
+    def _place_states(self, num_blocks: int, num_tokens: int, num_hit: int, num_known: int) -> States:
+        size = self._shape.block_size
         checkpoints = self._rule.checkpoints(num_tokens, num_hit, num_known)
-        policy.use([*keys[:num_hit], *self._state(keys, num_hit)])
+        positions = [num_hit]
+        while positions[-1] < num_blocks:
+            start = positions[-1] * size
+            end = min(start + self._chunk_size, num_blocks * size)
+            positions.append(end_of_chunk(checkpoints, size, start, end) // size)
+        return {position: position in checkpoints for position in positions}
 
-        position = num_hit
-        while position < len(keys):
-            end = min(position * size + self._chunk_size, len(keys) * size)
-            stop = end_of_chunk(checkpoints, size, position * size, end) // size
-            self._compute([*keys[position:stop], *self._state(keys, stop)])
-            self._free_state(keys, position, checkpoints)
+    def _prefill(self, keys: Sequence[int], num_tokens: int, states: States) -> None:
+        position = 0
+        for stop in states:
+            state = self._shape.state(keys, stop)
+            self.hold([*keys[position:stop], *filter(self.keys.__contains__, state)])
+            # The policy hears of a new state only when it is freed.
+            self.make_room(len(set(state) - self.keys))
+            self.keys.update(state)
+            self._free_state(keys, position, states)
             position = stop
-        if num_tokens > position * size:
-            self._make_room(1 + self._num_state_blocks)
-        policy.release(keys[::-1])
-        self._free_state(keys, position, checkpoints)
-        return num_hit
+        if num_tokens > position * self._shape.block_size:
+            self.make_room(1 + self._shape.num_state_blocks)
+        self.policy.release(keys[::-1])
+        self._free_state(keys, position, states)
 
-    def _state(self, keys: list[int], position: int) -> list[Hashable]:
-        return [(keys[position - 1], part) for part in range(self._num_state_blocks)] if position else []
-
-    def _compute(self, keys: list[Hashable]) -> None:
-        self._policy.use(list(filter(self._cached.__contains__, keys)))
-        missing = list(itertools.filterfalse(self._cached.__contains__, keys))
-        self._make_room(len(missing))
-        self._cached.update(missing)
-        self._policy.use(missing)
-
-    def _make_room(self, num_blocks: int) -> None:
-        self._cached.difference_update(self._policy.evict(len(self._cached) + num_blocks - self._capacity))
-
-    def _free_state(self, keys: list[int], position: int, checkpoints: frozenset[int]) -> None:
-        for key in self._state(keys, position):
-            if position in checkpoints:
-                self._policy.follow(key, keys[position - 1])
+    def _free_state(self, keys: Sequence[int], position: int, states: States) -> None:
+        for key in self._shape.state(keys, position):
+            if states[position]:
+                self.policy.follow(key, keys[position - 1])
             else:
-                self._policy.demote(key)
+                self.policy.demote(key)

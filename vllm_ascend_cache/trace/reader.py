@@ -1,27 +1,24 @@
-"""Reads a Mooncake-format trace: JSON Lines with `input_length` and `hash_ids`."""
+"""Reads Mooncake-format traces: JSON Lines with `input_length` and `hash_ids`."""
 
-import gzip
+import heapq
 import io
 import itertools
-import json
-import zlib
+import math
 from array import array
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from typing import Annotated, NamedTuple
 
 import msgspec
 
-MAX_LINE_LENGTH = 8 << 20
-MAX_TEXT_LENGTH = 2 << 30
-MAX_LINES = 5_000_000
+from vllm_ascend_cache.trace.json_lines import Line, TraceError, convert, read_lines
+
 MAX_IDS = 50_000_000
+# The fields by which several files can be merged, the best first.
+CLOCKS = ("unix_time_ms", "timestamp")
 
 _MOONCAKE_BLOCK_SIZE = 512
 _USUAL_BLOCK_SIZES = [1 << power for power in range(14)]
-
-
-class TraceError(ValueError):
-    """The trace cannot be replayed. The message names the cause, and the line where there is one."""
 
 
 class Trace(NamedTuple):
@@ -39,9 +36,12 @@ class _Record(msgspec.Struct):
 
 
 class _Request(NamedTuple):
+    source: str
     line_number: int
     input_length: int
     keys: array
+    # One for each of `CLOCKS`.
+    times: tuple[float, ...]
 
     def fits(self, block_size: int) -> bool:
         """A last, partial block may have an id or not."""
@@ -49,74 +49,77 @@ class _Request(NamedTuple):
 
 
 def read_trace(file: io.BufferedReader, block_size: int | None = None) -> Trace:
-    """Read all requests, in the file's order. Raises TraceError.
+    """One file's requests, in its order. Raises TraceError."""
+    reader = TraceReader(block_size)
+    reader.add("", read_lines(file))
+    return reader.merged()
 
-    Without `block_size`, it is the one that the lines state, or else the one that their lengths imply.
-    """
-    requests = []
-    num_ids = 0
-    for number, line in _lines(file):
-        record = _parse(number, line)
-        if record.block_size is not None:
-            if block_size not in (None, record.block_size):
-                raise TraceError(f"line {number}: it has blocks of {record.block_size} tokens, not of {block_size}")
-            block_size = record.block_size
-        num_ids += len(record.hash_ids)
-        if num_ids > MAX_IDS:
+
+class TraceReader:
+    """Makes one trace of several files. Its methods raise TraceError."""
+
+    def __init__(self, block_size: int | None = None) -> None:
+        """Without `block_size`, it is the one that the lines state, or else the one that their lengths imply."""
+        self._block_size = block_size
+        self._files: list[list[_Request]] = []
+        self._num_ids = 0
+
+    def add(self, source: str, lines: Iterable[Line]) -> None:
+        """`source` names the file in an error that only shows later."""
+        requests = [self._request(source, line) for line in lines]
+        if requests:
+            self._files.append(requests)
+
+    def clock(self) -> str | None:
+        """The first of `CLOCKS` that every file has."""
+        for index, name in enumerate(CLOCKS):
+            if all(any(math.isfinite(request.times[index]) for request in file) for file in self._files):
+                return name
+        return None
+
+    def are_files_unrelated(self) -> bool:
+        """Whether there are several, and no two have a first block in common."""
+        firsts = ({request.keys[0] for request in file if request.keys} for file in self._files)
+        return len(self._files) > 1 and set(Counter(itertools.chain.from_iterable(firsts)).values()) == {1}
+
+    def merged(self) -> Trace:
+        """Each file keeps its order. The files are interleaved by `clock`, or follow each other if there is none."""
+        if not self._files:
+            raise TraceError("it holds no requests")
+        if clock := self.clock():
+            index = CLOCKS.index(clock)
+            requests = list(heapq.merge(*self._files, key=lambda request: request.times[index]))
+        else:
+            requests = list(itertools.chain.from_iterable(self._files))
+        block_size = _settle_block_size(requests, self._block_size)
+        for request in requests:
+            del request.keys[request.input_length // block_size :]
+        lengths = [request.input_length for request in requests]
+        return Trace(block_size, [request.keys for request in requests], sum(lengths), lengths)
+
+    def _request(self, source: str, line: Line) -> _Request:
+        number, fields = line
+        record = convert(number, fields, _Record)
+        if (size := record.block_size) is not None:
+            if self._block_size not in (None, size):
+                raise TraceError(f"line {number}: it has blocks of {size} tokens, not of {self._block_size}")
+            self._block_size = size
+        self._num_ids += len(record.hash_ids)
+        if self._num_ids > MAX_IDS:
             raise TraceError(f"line {number}: over the limit of {MAX_IDS:,} block ids; replay a part of the trace")
         # Some traces give each block's own contents an id, so that equal ids do not mean an equal prefix.
         chain = itertools.accumulate(map(str, record.hash_ids), lambda *link: hash(link), initial=0)
-        requests.append(_Request(number, record.input_length, array("q", chain)[1:]))
-    if not requests:
-        raise TraceError("it holds no requests")
-
-    block_size = _settle_block_size(requests, block_size)
-    for request in requests:
-        del request.keys[request.input_length // block_size :]
-    lengths = [request.input_length for request in requests]
-    return Trace(block_size, [request.keys for request in requests], sum(lengths), lengths)
+        times = tuple(_time(fields.get(name)) for name in CLOCKS)
+        return _Request(source, number, record.input_length, array("q", chain)[1:], times)
 
 
-def _lines(file: io.BufferedReader) -> Iterator[tuple[int, str]]:
-    """The lines that are not blank, with their numbers."""
-    number = text_length = 0
+def _time(value: object) -> float:
+    """A line with no number there comes right after the one before it."""
     try:
-        binary = gzip.GzipFile(fileobj=file) if file.peek(1).startswith(b"\x1f") else file
-        # A stray byte in a field that we ignore is harmless. In one that we read, it fails to parse.
-        text = io.TextIOWrapper(binary, json.detect_encoding(binary.peek(4)[:4]), errors="replace")
-        while line := text.readline(MAX_LINE_LENGTH + 1):
-            number += 1
-            text_length += len(line)
-            if len(line) > MAX_LINE_LENGTH:
-                raise TraceError(f"line {number}: over the limit of {MAX_LINE_LENGTH >> 20} MiB for one request")
-            if number > MAX_LINES or text_length > MAX_TEXT_LENGTH:
-                raise TraceError(
-                    f"line {number}: over the limit of {MAX_LINES:,} lines or {MAX_TEXT_LENGTH >> 30} GiB;"
-                    " replay a part of the trace"
-                )
-            # Files that were joined with `cat` keep each one's byte order mark.
-            if line := line.lstrip("\ufeff").rstrip():
-                yield number, line
-    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-        raise TraceError(f"line {number + 1}: the gzip data is damaged or cut short ({error})") from None
-
-
-def _parse(number: int, line: str) -> _Record:
-    if line.lstrip().startswith("[") or line.lstrip() == "{":
-        raise TraceError(f"line {number}: expected one JSON object on each line; `jq -c '.[]'` converts a JSON array")
-    if line.lstrip().startswith(("#", "//", "```")):
-        raise TraceError(f"line {number}: JSON Lines has no comments or code fences; remove this line")
-    if line.startswith("version https://git-lfs"):
-        raise TraceError(f"line {number}: this is a Git LFS pointer, not the trace; run `git lfs pull`")
-    try:
-        return msgspec.convert(json.loads(line, strict=False), _Record, strict=False)
-    except json.JSONDecodeError as error:
-        cause = "the line is cut short" if error.pos == len(line) else f"{error.msg} (column {error.colno})"
-        raise TraceError(f"line {number}: not valid JSON: {cause}") from None
-    except msgspec.ValidationError as error:
-        raise TraceError(f"line {number}: {str(error).replace('`$.', '`')}") from None
-    except (RecursionError, ValueError):
-        raise TraceError(f"line {number}: a value is nested too deeply or has too many digits") from None
+        time = msgspec.convert(value, float, strict=False)
+    except ValueError:
+        return -math.inf
+    return time if math.isfinite(time) else -math.inf
 
 
 def _settle_block_size(requests: list[_Request], stated: int | None) -> int:
@@ -138,5 +141,6 @@ def _settle_block_size(requests: list[_Request], stated: int | None) -> int:
     hint = f"the trace fits --block-size {fitting[0]}" if fitting else "--block-size is the number of tokens for one id"
     raise TraceError(
         f"line {misfit.line_number}: input_length {misfit.input_length} takes {-(-misfit.input_length // assumed)}"
-        f" blocks of {assumed} tokens, but hash_ids has {len(misfit.keys)}; {hint}"
+        f" blocks of {assumed} tokens, but hash_ids has {len(misfit.keys)}; {hint}",
+        misfit.source,
     )

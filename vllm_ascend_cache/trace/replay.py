@@ -3,9 +3,10 @@
 import heapq
 import itertools
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 from vllm_ascend_cache.eviction import RetentionPolicy
+from vllm_ascend_cache.trace.block_cache import BlockCache, Evicting, num_leading
 
 Prompts = Sequence[Sequence[int]]
 
@@ -16,19 +17,20 @@ def replay(prompts: Prompts, policy_name: str, capacity: int) -> Iterator[int]:
     As in vLLM, a hit ends at the first missing block, and a request's blocks cannot be
     evicted while it runs. Of a prompt that is longer than the cache, only the head is kept.
     """
-    policy: _Clairvoyant | RetentionPolicy[int] = (
-        _Clairvoyant(prompts) if policy_name == "optimal" else RetentionPolicy(policy_name, capacity)
-    )
-    cached: set[int] = set()
+    policy: Evicting = _Clairvoyant(prompts) if policy_name == "optimal" else RetentionPolicy(policy_name, capacity)
+    pool = DensePool(policy, capacity)
     for prompt in prompts:
-        keys = list(prompt[:capacity])
-        yield len(list(itertools.takewhile(cached.__contains__, keys)))
-        missing = list(itertools.filterfalse(cached.__contains__, keys))
-        policy.use(list(filter(cached.__contains__, keys)))
-        cached.difference_update(policy.evict(len(cached) + len(missing) - capacity))
-        cached.update(missing)
-        policy.use(missing)
-        policy.release(keys[::-1])
+        yield num_leading(prompt, pool.keys.__contains__)
+        pool.run(prompt)
+
+
+class DensePool(BlockCache[Evicting]):
+    """The device's blocks, for a model with attention alone."""
+
+    def run(self, prompt: Sequence[int]) -> None:
+        keys = list(prompt[: self.capacity])
+        self.hold(keys)
+        self.policy.release(keys[::-1])
 
 
 class _Clairvoyant:
@@ -45,13 +47,13 @@ class _Clairvoyant:
             next_need.update(dict.fromkeys(prompts[index], index))
         self._next_needs.reverse()
         # The keys that wait for one request are all in its prompt, and they arrive tail first.
-        self._waiting_for: dict[int, deque[int]] = {}
+        self._waiting_for: dict[int, deque[Hashable]] = {}
         self._latest_first: list[int] = []
 
-    def use(self, keys: Sequence[int]) -> None:
+    def use(self, keys: Sequence[Hashable]) -> None:
         self._waiting_for.pop(self._now, None)
 
-    def release(self, keys: Sequence[int]) -> None:
+    def release(self, keys: Sequence[Hashable]) -> None:
         head_first = reversed(keys)
         for need, count in self._next_needs[self._now]:
             if need not in self._waiting_for:
@@ -60,8 +62,8 @@ class _Clairvoyant:
             self._waiting_for[need].extend(reversed(list(itertools.islice(head_first, count))))
         self._now += 1
 
-    def evict(self, count: int) -> list[int]:
-        victims: list[int] = []
+    def evict(self, count: int) -> list[Hashable]:
+        victims: list[Hashable] = []
         while len(victims) < count:
             if waiting := self._waiting_for[-self._latest_first[0]]:
                 victims.append(waiting.popleft())

@@ -13,7 +13,8 @@ from rigs.traffic import Source, chats, coding_agents, shared_documents
 from tests.e2e.scheduler.support import CheckedRig, flood, prompt, stats
 from vllm_ascend_cache.kv_offload.layout import group_of
 from vllm_ascend_cache.kv_offload.tier_specs import DISK, TierSpec
-from vllm_ascend_cache.trace.hybrid import HybridShape, replay_hybrid
+from vllm_ascend_cache.trace.block_cache import Shape
+from vllm_ascend_cache.trace.deployment import Deployment, replay_deployment
 from vllm_ascend_cache.trace.reader import Trace
 
 PINNED = {"cache_priority": 80}
@@ -179,6 +180,7 @@ def test_replay_is_within_a_tenth_of_the_scheduler(policy, traffic, num_blocks, 
     for blocks, length in zip(prompts, lengths, strict=True):
         served += rig.serve([block for block in (*blocks, 0) for _ in range(BLOCK)][:length])
     trace = Trace(BLOCK, prompts, sum(lengths), lengths)
-    replayed = sum(replay_hybrid(trace, HybridShape(BLOCK, NUM_STATE_GROUPS), policy, num_blocks, chunk))
+    deployment = Deployment(Shape(BLOCK, NUM_STATE_GROUPS), num_blocks, chunk_size=chunk)
+    replayed = sum(map(sum, replay_deployment(trace, deployment, policy)))
     assert served > 0.1 * sum(lengths)
     assert replayed == pytest.approx(served, rel=0.1)

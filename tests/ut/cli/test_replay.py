@@ -49,21 +49,6 @@ def test_command_offers_every_policy_that_serves():
     assert (*eviction.POLICIES, "optimal") == arguments.POLICIES
 
 
-@pytest.fixture
-def trace(tmp_path):
-    """Two prompts of two full blocks and a partial one, asked for in turn."""
-    path = tmp_path / "costs $5^ or $6.jsonl"
-    path.write_text("\n".join(json.dumps({"input_length": 1280, "hash_ids": [n, 7, 8]}) for n in (1, 2, 1, 2)))
-    return str(path)
-
-
-@pytest.fixture
-def model(tmp_path):
-    """A block of 512 tokens takes 1/4 GiB."""
-    (tmp_path / "config.json").write_text('{"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32}')
-    return str(tmp_path)
-
-
 def results(capsys, *args):
     assert main(["replay", *args, "--json"]) == 0
     return json.loads(capsys.readouterr().out)
@@ -111,7 +96,6 @@ def test_reads_gzip_from_standard_input_without_vllm(trace):
 
 
 def test_plot_shows_the_files_name_as_text(trace, tmp_path):
-    pytest.importorskip("matplotlib")
     assert main(["replay", trace, "--plot", str(tmp_path / "plot.svg")]) == 0
     assert Path(trace).name in (tmp_path / "plot.svg").read_text()
 

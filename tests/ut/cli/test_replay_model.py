@@ -60,6 +60,7 @@ def test_hybrid_block_grows_until_a_page_holds_a_state(save, layers):
     cost = model_cost(save({"text_config": QWEN3_5 | layers, "vision_config": {"hidden_size": 1}}))
     # A state is 2 MiB and 48 KiB, and one layer's KV is 4 KiB a token: 524 tokens, rounded up.
     assert (cost.hybrid, cost.bytes_per_token) == ((640, 3), 8 * 4096)
+    assert cost.state_fill == 524 / 640
 
 
 def test_hub_name_fetches_the_config_alone(save, monkeypatch):

@@ -1,11 +1,14 @@
 import gzip
 import io
 import json
+from pathlib import Path
 
 import pytest
 
-from vllm_ascend_cache.trace import reader
-from vllm_ascend_cache.trace.reader import TraceError, read_trace
+from vllm_ascend_cache.trace import json_lines, reader
+from vllm_ascend_cache.trace.json_lines import TraceError, read_lines
+from vllm_ascend_cache.trace.reader import TraceReader, read_trace
+from vllm_ascend_cache.trace.replay import replay
 
 
 def line(input_length, hash_ids, **others):
@@ -103,6 +106,56 @@ def test_unusable_trace_is_refused_with_its_cause(content, block_size, cause):
     ("limit", "value"), [("MAX_LINE_LENGTH", 20), ("MAX_TEXT_LENGTH", 100), ("MAX_LINES", 1), ("MAX_IDS", 4)]
 )
 def test_reading_stops_at_a_limit(monkeypatch, limit, value):
-    monkeypatch.setattr(reader, limit, value)
+    monkeypatch.setattr(reader if limit == "MAX_IDS" else json_lines, limit, value)
     with pytest.raises(TraceError, match=r"line [12]: over the limit"):
         read(TEXT + "never parsed")
+
+
+def test_trace_that_the_first_release_recorded_still_opens():
+    trace = read((Path(__file__).parents[1] / "fixtures/trace-v1.jsonl").read_bytes())
+    assert (trace.block_size, trace.input_lengths) == (128, [300, 256, 400])
+    assert list(replay(trace.prompts, "lru", 10)) == [0, 1, 2]
+
+
+def reader_of(*contents):
+    several = TraceReader()
+    for index, content in enumerate(contents):
+        several.add(f"file {index}", read_lines(io.BufferedReader(io.BytesIO(content.encode()))))
+    return several
+
+
+def timed(*requests):
+    """Each is a length, which tells it from the others, and its fields."""
+    return "".join(json.dumps({"input_length": length, "hash_ids": [1], **more}) + "\n" for length, more in requests)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "third", "clock", "order"),
+    [
+        ({"timestamp": 1}, {"timestamp": 3}, {"timestamp": "2"}, "timestamp", [1, 3, 2]),
+        ({"timestamp": 3}, {"timestamp": 1}, {"timestamp": 2}, "timestamp", [3, 1, 2]),
+        ({"timestamp": 1}, {"timestamp": None}, {"timestamp": 2}, "timestamp", [1, 2, 3]),
+        ({"unix_time_ms": 8, "timestamp": 0}, {}, {"unix_time_ms": 7, "timestamp": 5}, "unix_time_ms", [3, 1, 2]),
+        ({"unix_time_ms": 8, "timestamp": 0}, {"timestamp": 6}, {"timestamp": 5}, "timestamp", [1, 3, 2]),
+        ({"timestamp": 1}, {"timestamp": 3}, {"timestamp": "Monday"}, None, [1, 2, 3]),
+    ],
+)
+def test_files_are_merged_by_the_best_clock_and_keep_their_own_order(first, second, third, clock, order):
+    several = reader_of(timed((1, first), (2, second)), "\n", timed((3, third)))
+    assert several.clock() == clock
+    assert several.merged().input_lengths == order
+
+
+def test_files_settle_their_block_size_together():
+    assert reader_of(line(40, [1, 2]), line(521, list(range(33)))).merged().block_size == 16
+    with pytest.raises(TraceError, match="line 1: it has blocks of 32 tokens, not of 16"):
+        reader_of(line(5, [1], block_size=16), line(5, [1], block_size=32))
+    with pytest.raises(TraceError, match="line 1: input_length 5000") as raised:
+        reader_of(TEXT, line(5000, [1]), TEXT).merged()
+    assert raised.value.source == "file 1"
+
+
+def test_limit_on_ids_is_for_all_files_together(monkeypatch):
+    monkeypatch.setattr(reader, "MAX_IDS", 6)
+    with pytest.raises(TraceError, match="over the limit"):
+        reader_of(TEXT, TEXT)

@@ -2,10 +2,14 @@
 
 import argparse
 import math
+import re
 from collections.abc import Callable
 from pathlib import Path
 
 POLICIES = ("default", "lru", "hits", "optimal")
+ROUTES = ("round-robin", "prefix")
+MAX_REPLICAS = 256
+_LEAST_GIB, _MOST_GIB = 1e-6, 10**6
 
 
 def add_parser(subparsers: argparse._SubParsersAction) -> None:
@@ -15,7 +19,12 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
         description="Run a request trace through the retention policy that serves, and report the hit rate by size.",
         epilog="Example: vllm-ascend-cache replay trace.jsonl --model Qwen/Qwen3-8B --gib 16 64 256",
     )
-    parser.add_argument("trace", metavar="TRACE", help="Mooncake-format JSON Lines, plain or gzip; - is standard input")
+    parser.add_argument(
+        "traces",
+        metavar="TRACE",
+        nargs="+",
+        help="a Mooncake-format trace or a log of OpenAI-style requests, plain or gzip; - is standard input",
+    )
     sizes = parser.add_mutually_exclusive_group()
     sizes.add_argument(
         "--blocks",
@@ -23,26 +32,38 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
         nargs="+",
         action="extend",
         metavar="N",
-        help="cache sizes in the trace's blocks (default: six sizes, up to all that the trace can use)",
+        help="each replica's device cache, in the trace's blocks (default: six sizes, up to all that it can use)",
     )
     sizes.add_argument(
         "--gib",
-        type=_number(float, 1e-6, 10**6),
+        type=_gib(_LEAST_GIB),
         nargs="+",
         action="extend",
         metavar="G",
-        help="cache sizes in GiB, over all ranks; needs --model",
+        help="each replica's device cache over all its ranks, such as 16 or 16GiB; needs --model",
+    )
+    for flag, meaning in [("--host-gib", "each replica's host tier"), ("--disk-gib", "the disk that replicas share")]:
+        parser.add_argument(
+            flag, type=_gib(0), nargs="+", action="extend", metavar="G", help=f"{meaning}; 0 is none; needs --model"
+        )
+    parser.add_argument(
+        "--replicas", type=_number(int, 1, MAX_REPLICAS), metavar="N", help="engines behind a router (default: 1)"
+    )
+    parser.add_argument(
+        "--route", choices=ROUTES, nargs="+", action="extend", help="how requests reach the replicas (default: both)"
     )
     parser.add_argument(
         "--block-size",
         type=_number(int, 1, 10**6),
         metavar="T",
-        help="tokens for each id in the trace (default: read or inferred from the trace)",
+        help="tokens for each id in the trace (default: read or inferred from the trace; 128 for a request log)",
     )
     parser.add_argument(
         "--policy", choices=POLICIES, nargs="+", action="extend", help="policies to compare (default: default lru)"
     )
-    parser.add_argument("--model", help="a model's directory or hub name, for sizes in GiB and the prefill time saved")
+    parser.add_argument(
+        "--model", help="a model's directory or hub name, for sizes in GiB, the prefill time saved and the tokenizer"
+    )
     parser.add_argument(
         "--prefill-speed",
         type=_number(float, 1e-3, 10**9),
@@ -76,6 +97,25 @@ def _number(kind: Callable[[str], float], low: float, high: float) -> Callable[[
         if not low <= value <= high:
             noun = "whole number" if kind is int else "number"
             raise argparse.ArgumentTypeError(f"{text!r} is not a plain {noun} from {low:g} to {high}")
+        return value
+
+    return parse
+
+
+def _gib(low: float) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        from pydantic import ByteSize, TypeAdapter
+
+        try:
+            # The settings' own parser would ignore what follows a unit, as in 16GiB,32GiB.
+            has_unit = re.fullmatch(r"\s*\d*\.?\d+\s*[KMGTP](iB|B)?\s*", text, re.IGNORECASE)
+            value = TypeAdapter(ByteSize).validate_python(text) / 2**30 if has_unit else float(text)
+        except (ValueError, OverflowError):
+            value = math.nan
+        if not low <= value <= _MOST_GIB:
+            raise argparse.ArgumentTypeError(
+                f"{text!r} is not a plain number of GiB from {low:g} to {_MOST_GIB}, or such a size as 16GiB or 2TB"
+            )
         return value
 
     return parse

@@ -6,11 +6,11 @@ from typing import Annotated, NamedTuple
 
 import msgspec
 
-from vllm_ascend_cache.trace.hybrid import HybridShape
+from vllm_ascend_cache.trace.block_cache import Shape
 
 # The 310P keeps KV in fp16, in blocks of a multiple of 128 tokens.
 _VALUE_BYTES = 2
-_BLOCK_STEP = 128
+BLOCK_STEP = 128
 # An assumption, for users who have not measured: a little under a third of one chip's 70 fp16 TFLOPS.
 ASSUMED_TFLOPS = 20
 _MAX_CONFIG_BYTES = 16 << 20
@@ -26,8 +26,10 @@ class ModelError(ValueError):
 class ModelCost(NamedTuple):
     # Of attention. A hybrid model's states take blocks besides.
     bytes_per_token: int
-    hybrid: HybridShape | None
+    hybrid: Shape | None
     prefill_tokens_per_second: float
+    # The share of its blocks that a state fills. The rest is padding, which a disk does not store.
+    state_fill: float = 1
 
 
 class _Config(msgspec.Struct):
@@ -100,7 +102,7 @@ def _cost(fields: dict) -> ModelCost:
     mlp_width = 3 * (experts + config.shared_expert_intermediate_size or config.intermediate_size)
     width = config.num_hidden_layers * mlp_width + (config.num_hidden_layers - num_linear) * attention_width
 
-    hybrid, layers_per_block = None, config.num_hidden_layers
+    hybrid, layers_per_block, state_fill = None, config.num_hidden_layers, 1.0
     if num_linear:
         linear = msgspec.convert(fields, _LinearAttention)
         value_width = linear.linear_num_value_heads * linear.linear_value_head_dim
@@ -109,16 +111,18 @@ def _cost(fields: dict) -> ModelCost:
         state_bytes = conv_width * (linear.linear_conv_kernel_dim - 1) * _VALUE_BYTES
         state_bytes += value_width * linear.linear_key_head_dim * (4 if linear.mamba_ssm_dtype == "float32" else 2)
         # vllm-ascend enlarges the block until one layer's page holds one state, and pads the state to that page.
-        block_size = _BLOCK_STEP * -(-state_bytes // (_BLOCK_STEP * kv_width * _VALUE_BYTES))
+        block_size = BLOCK_STEP * -(-state_bytes // (BLOCK_STEP * kv_width * _VALUE_BYTES))
         # vLLM cuts the layers of each kind into groups of one size, and a block holds one group's pages.
         num_attention = config.num_hidden_layers - num_linear
         if not num_attention:
             raise ModelError("it has no attention layers; give sizes with --blocks")
         layers_per_block = num_attention
-        hybrid = HybridShape(block_size, -(-num_linear // num_attention))
+        hybrid = Shape(block_size, -(-num_linear // num_attention))
+        page_bytes = block_size * kv_width * _VALUE_BYTES
+        state_fill = num_linear * state_bytes / (hybrid.num_state_blocks * num_attention * page_bytes)
 
     bytes_per_token = layers_per_block * kv_width * _VALUE_BYTES
-    return ModelCost(bytes_per_token, hybrid, ASSUMED_TFLOPS * 1e12 / (2 * config.hidden_size * width))
+    return ModelCost(bytes_per_token, hybrid, ASSUMED_TFLOPS * 1e12 / (2 * config.hidden_size * width), state_fill)
 
 
 def _count_linear_layers(config: _Config, fields: dict) -> int:

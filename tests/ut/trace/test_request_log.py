@@ -1,0 +1,51 @@
+"""What needs no tokenizer. `tests/e2e/test_replay_logs.py` has the rest."""
+
+import pytest
+
+from vllm_ascend_cache.trace.json_lines import TraceError
+from vllm_ascend_cache.trace.reader import TraceReader
+from vllm_ascend_cache.trace.replay import replay
+from vllm_ascend_cache.trace.request_log import read_requests
+from vllm_ascend_cache.trace.tokenizing import LogTokenizer
+
+
+def hits(*lines):
+    reader, tokenizer = TraceReader(), LogTokenizer(lambda: pytest.fail("token ids need no tokenizer"), 2)
+    reader.add("", tokenizer.trace_lines(read_requests(enumerate(lines, 1))))
+    return list(replay(reader.merged().prompts, "lru", 100))
+
+
+def test_bodies_come_back_whole_with_their_path():
+    chat, completion = {"messages": [{"role": "user", "content": "Hi"}], "seed": 3}, {"prompt": ""}
+    batched = {"custom_id": "a", "method": "POST", "url": "/v1/chat/completions", "body": chat}
+    assert [one[:3] for one in read_requests([(1, batched), (4, completion)])] == [
+        (1, "/v1/chat/completions", chat),
+        (4, "/v1/completions", completion),
+    ]
+
+
+def test_each_prompt_of_a_list_is_a_request():
+    assert hits({"prompt": [1, 2, 3, 4, 5]}, {"prompt": [[1, 2, 3, 4], [1, 2, 4, 3], [3, 4]]}) == [0, 2, 1, 0]
+
+
+@pytest.mark.parametrize("field", ["cache_salt", "model"])
+def test_another_salt_or_adapter_shares_nothing(field):
+    assert hits(*({"prompt": [1, 2], field: value} for value in (None, "a", "b", "a"))) == [0, 0, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ({"body": "{}"}, "`body` must be a JSON object"),
+        ({"url": "/v1/embeddings", "body": {"input": "a"}}, "neither `messages` nor `prompt`"),
+        ({"prompt": 7}, "got `int` - at `prompt`"),
+        ({"prompt": []}, "must be text, token ids"),
+        ({"prompt": [1, "a"]}, "must be text, token ids"),
+        ({"prompt": "\ud83d"}, "surrogate"),
+        ({"prompt": [1], "cache_salt": []}, "cache_salt"),
+        ({"messages": [{"content": "a"}]}, r"missing required field `role` - at `messages\[0\]`"),
+    ],
+)
+def test_bad_request_is_named_with_its_cause(line, cause):
+    with pytest.raises(TraceError, match=f"^line 2: .*{cause}"):
+        hits({"prompt": [1]}, line)

@@ -1,0 +1,41 @@
+"""Reads a log of OpenAI-style requests: one body on each line, or the batch format, which wraps it in `body`."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, Literal, NamedTuple
+
+from vllm_ascend_cache.trace.json_lines import Line, TraceError
+
+CHAT: Literal["/v1/chat/completions"] = "/v1/chat/completions"
+COMPLETIONS: Literal["/v1/completions"] = "/v1/completions"
+
+
+class LoggedRequest(NamedTuple):
+    line_number: int
+    # Where a server takes it.
+    path: Literal["/v1/chat/completions", "/v1/completions"]
+    # As it was logged. Only its kind has been checked.
+    body: dict[str, Any]
+    # The line's own field of that name, if it has one.
+    timestamp: object
+
+
+def is_request(fields: dict[str, Any]) -> bool:
+    """Whether this line is a log's, and not a trace's."""
+    return "hash_ids" not in fields and any(name in fields for name in ("messages", "prompt", "body", "input"))
+
+
+def read_requests(lines: Iterable[Line]) -> Iterator[LoggedRequest]:
+    """`lines` come from `json_lines.read_lines`. Raises TraceError."""
+    for number, fields in lines:
+        body = fields.get("body", fields)
+        if not isinstance(body, dict):
+            raise TraceError(f"line {number}: `body` must be a JSON object")
+        if body.get("messages") is not None:
+            yield LoggedRequest(number, CHAT, body, fields.get("timestamp"))
+        elif body.get("prompt") is not None:
+            yield LoggedRequest(number, COMPLETIONS, body, fields.get("timestamp"))
+        else:
+            raise TraceError(
+                f"line {number}: it has neither `messages` nor `prompt`; only requests for {CHAT} and {COMPLETIONS}"
+                " can be read"
+            )

@@ -1,0 +1,133 @@
+"""Turns logged requests into a trace's lines, with the model's tokenizer and chat template."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from vllm_ascend_cache.trace.json_lines import Line, TraceError, convert
+from vllm_ascend_cache.trace.request_log import CHAT, LoggedRequest
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+class _Scope(msgspec.Struct):
+    """Requests that differ here share no block. Another model's name is taken for a LoRA adapter's."""
+
+    model: str | None = None
+    cache_salt: str | None = None
+
+
+class _Completion(msgspec.Struct):
+    prompt: str | list[str | int | list[int]]
+    add_special_tokens: bool = True
+
+
+class _Message(msgspec.Struct):
+    role: str
+    content: str | list[str | dict[str, Any]] | None = None
+    tool_calls: list[dict[str, Any]] | None = None
+
+
+class _Chat(msgspec.Struct):
+    messages: list[_Message]
+    tools: list[dict[str, Any]] | None = None
+    documents: list[dict[str, Any]] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    add_special_tokens: bool = False
+
+
+class LogTokenizer:
+    """The defaults and the preparation of messages are those of vLLM's server."""
+
+    def __init__(self, load: Callable[[], "PreTrainedTokenizerBase"], block_size: int) -> None:
+        """`load` is called at the first prompt that is text."""
+        self._tokenizer = cache(load)
+        self._block_size = block_size
+        # Images and the like. Each tells prompts apart, but only a processor could count its tokens.
+        self.num_media = 0
+
+    def trace_lines(self, requests: Iterable[LoggedRequest]) -> Iterator[Line]:
+        """One for each prompt. Raises TraceError."""
+        size = self._block_size
+        for request in requests:
+            scope = msgspec.structs.astuple(convert(request.line_number, request.body, _Scope))
+            for tokens in self.prompts(request):
+                ids = [hash((scope, *tokens[end - size : end])) for end in range(size, len(tokens) + 1, size)]
+                fields = dict(block_size=size, timestamp=request.timestamp, input_length=len(tokens), hash_ids=ids)
+                yield request.line_number, fields
+
+    def prompts(self, request: LoggedRequest) -> list[list[int]]:
+        number = request.line_number
+        if request.path == CHAT:
+            chat = convert(number, request.body, _Chat)
+            return [self._encode(number, self._render(request, chat), chat.add_special_tokens)]
+        completion = convert(number, request.body, _Completion)
+        items = [completion.prompt] if isinstance(completion.prompt, str) else completion.prompt
+        if len(set(map(type, items))) != 1:
+            raise TraceError(f"line {number}: `prompt` must be text, token ids, or a list of one of these kinds")
+        if token_ids := [item for item in items if isinstance(item, int)]:
+            return [token_ids]
+        texts = [self._encode(number, item, completion.add_special_tokens) for item in items if isinstance(item, str)]
+        return texts or [item for item in items if isinstance(item, list)]
+
+    def _encode(self, number: int, text: str, add_special_tokens: bool) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeError:
+            raise TraceError(f"line {number}: its text holds half of a surrogate pair") from None
+        return self._tokenizer().encode(text, add_special_tokens=add_special_tokens, verbose=False)
+
+    def _render(self, request: LoggedRequest, chat: _Chat) -> str:
+        tokenizer = self._tokenizer()
+        if not tokenizer.chat_template:
+            raise TraceError(f"line {request.line_number}: it has `messages`, and the model has no chat template")
+        options = (chat.chat_template_kwargs or {}) | dict(
+            tools=chat.tools or None,
+            documents=chat.documents,
+            add_generation_prompt=chat.add_generation_prompt,
+            continue_final_message=chat.continue_final_message,
+            tokenize=False,
+        )
+        # A server does not run a client's template either, unless it is told to.
+        options.pop("chat_template", None)
+        try:
+            messages = list(map(self._prepare, request.body["messages"], chat.messages))
+            return tokenizer.apply_chat_template(messages, **options)
+        except MemoryError:
+            raise
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise TraceError(f"line {request.line_number}: the chat template refuses it: {error}") from None
+
+    def _prepare(self, fields: dict[str, Any], message: _Message) -> dict[str, Any]:
+        content = message.content or ""
+        prepared = {name: value for name, value in fields.items() if value is not None and name != "tool_calls"}
+        prepared["content"] = content if isinstance(content, str) else "\n".join(map(self._text_of, content))
+        if message.tool_calls:
+            prepared["tool_calls"] = list(map(_with_parsed_arguments, message.tool_calls))
+        if "reasoning" in prepared:
+            prepared["reasoning_content"] = prepared["reasoning"]
+        return prepared
+
+    def _text_of(self, part: str | dict[str, Any]) -> str:
+        if isinstance(part, str):
+            return part
+        for name in ("text", "refusal", "thinking"):
+            if isinstance(part.get(name), str):
+                return part[name]
+        self.num_media += 1
+        return hashlib.blake2s(json.dumps(part, sort_keys=True).encode(), digest_size=8).hexdigest()
+
+
+def _with_parsed_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    """Clients send them as JSON text, and templates expect an object."""
+    with suppress(KeyError, TypeError, ValueError):
+        return call | {"function": call["function"] | {"arguments": json.loads(call["function"]["arguments"] or "{}")}}
+    return call
