@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 
-class _Scope(msgspec.Struct):
+class _Scope(msgspec.Struct, frozen=True):
     """Requests that differ here share no block. Another model's name is taken for a LoRA adapter's."""
 
     model: str | None = None
@@ -53,12 +53,14 @@ class LogTokenizer:
         self._block_size = block_size
         # Images and the like. Each tells prompts apart, but only a processor could count its tokens.
         self.num_media = 0
+        self.model_names: set[str | None] = set()
 
     def trace_lines(self, requests: Iterable[LoggedRequest]) -> Iterator[Line]:
         """One for each prompt. Raises TraceError."""
         size = self._block_size
         for request in requests:
-            scope = msgspec.structs.astuple(convert(request.line_number, request.body, _Scope))
+            scope = convert(request.line_number, request.body, _Scope)
+            self.model_names.add(scope.model)
             for tokens in self.prompts(request):
                 ids = [hash((scope, *tokens[end - size : end])) for end in range(size, len(tokens) + 1, size)]
                 fields = dict(block_size=size, timestamp=request.timestamp, input_length=len(tokens), hash_ids=ids)

@@ -93,6 +93,12 @@ def test_request_log_reads_the_same_however_it_was_saved(capsys, tmp_path):
     assert results(capsys, str(tmp_path / "batch")) == rows
 
 
+def test_log_for_several_models_gets_a_warning(capsys, tmp_path):
+    log = save(tmp_path / "log", *({"model": name, "prompt": [1]} for name in ("a", "b", "a")))
+    assert main(["replay", log]) == 0
+    assert "warning: `model` has 2 different values" in capsys.readouterr().err
+
+
 def allocate_too_much(*_):
     return bytearray(sys.maxsize // 2)
 

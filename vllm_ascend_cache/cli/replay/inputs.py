@@ -63,6 +63,8 @@ def read_inputs(paths: Sequence[str], block_size: int | None, model: str | None)
         notes.append(f"{len(paths):,} files, {order}.")
     if False in kinds and reader.are_files_unrelated():
         warnings.append(f"no two files share a prefix; engines must record with the same {variable('trace_secret')}")
+    if (num_names := len(tokenizer.model_names)) > 1:
+        warnings.append(f"`model` has {num_names:,} different values; like LoRA adapters, they share no blocks")
     if tokenizer.num_media:
         warnings.append(f"the tokens of {tokenizer.num_media:,} media item(s) are not counted")
     return Inputs(trace, notes, warnings)

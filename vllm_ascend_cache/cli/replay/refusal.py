@@ -13,7 +13,7 @@ _LEAST_ROOM = 32 << 20
 
 
 class Refusal(Exception):
-    """The command cannot go on, for a reason that the user can mend."""
+    """The command cannot go on, for a reason that the user can fix."""
 
 
 @contextmanager
