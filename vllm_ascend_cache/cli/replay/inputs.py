@@ -3,6 +3,7 @@
 import io
 import itertools
 import os
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -106,8 +107,10 @@ def _load_tokenizer(model: str | None) -> "PreTrainedTokenizerBase":
         raise TraceError("a request log with text needs --model, for its tokenizer")
     path = Path(model).expanduser()
     place = str(path.parent if path.is_file() else path) if path.exists() else model
-    # Tokenising needs no device, and torch_npu fails to load where there is no driver.
-    os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
+    if "torch" not in sys.modules:
+        # A tokenizer works without torch, which would load torch_npu, and that fails where there is no driver.
+        sys.modules.update(dict.fromkeys(["torch", "torchvision"]))  # type: ignore[arg-type]
+        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     try:
         import jinja2  # noqa: F401
         from transformers import AutoTokenizer
