@@ -13,11 +13,12 @@ import tempfile
 import time
 import tracemalloc
 from pathlib import Path
+from unittest import mock
 
 import psutil
 
+from vllm_ascend_cache.storage import disk_upkeep
 from vllm_ascend_cache.storage.disk import DiskStore
-from vllm_ascend_cache.storage.disk_index import transaction
 from vllm_ascend_cache.storage.format import StorageKey
 
 
@@ -48,9 +49,8 @@ def main() -> None:
             filled, index, before = count, store.root / "index.sqlite", psutil.Process().memory_info().rss
             index.unlink(missing_ok=True)
             rebuild, opening = seconds_to_open(directory), seconds_to_open(directory)
-            with transaction(store.root) as rows:
-                rows.boot = "an earlier one"
-            rebooted = seconds_to_open(directory)
+            with mock.patch.object(disk_upkeep, "boot_id", return_value="a later one"):
+                rebooted = seconds_to_open(directory)
             assert store.maintain().num_entries > count
             tracemalloc.start()
             seconds_to_open(directory)

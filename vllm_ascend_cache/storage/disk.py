@@ -1,20 +1,20 @@
 """A directory of entries under one budget, for any number of engines."""
 
-import fcntl
 import os
-import re
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from functools import cache, partial
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from vllm_ascend_cache.storage.base import Usage
-from vllm_ascend_cache.storage.disk_index import Index, transaction
+from vllm_ascend_cache.storage.disk_files import EntryFiles, on_disk, stats
+from vllm_ascend_cache.storage.disk_index import transaction
+from vllm_ascend_cache.storage.disk_upkeep import Upkeep
 from vllm_ascend_cache.storage.epochs import new_epoch
-from vllm_ascend_cache.storage.file_io import PAGE, READ_BYTES, fill
+from vllm_ascend_cache.storage.file_io import READ_BYTES, fill
 from vllm_ascend_cache.storage.format import (
     EPOCH_BYTES,
     HEADER_BYTES,
@@ -30,9 +30,7 @@ from vllm_ascend_cache.storage.format import (
 
 SUBDIRECTORY = f"vllm-ascend-cache-v{VERSION}"
 
-_OUR_FILE = re.compile(r"([0-9a-f]{40})(\.part)?")
 _OWNER_BYTES = 8
-_BATCH = 256
 
 
 class TooLarge(OSError):
@@ -45,7 +43,8 @@ class DiskStore:
     def __init__(self, directory: Path, budget: int | None = None) -> None:
         self.root = directory.absolute() / SUBDIRECTORY
         self._budget = budget
-        self._blocks = str(self.root / "blocks")
+        self._files = EntryFiles(self.root / "blocks")
+        self._upkeep = Upkeep(self.root, self._files, budget)
 
     def create(self) -> None:
         self.root.parent.mkdir(0o700, parents=True, exist_ok=True)
@@ -54,13 +53,10 @@ class DiskStore:
 
     def maintain(self) -> Usage:
         self.create()
-        with transaction(self.root) as index:
-            is_current = index.boot == _boot()
-        if not is_current:
-            self._reconcile()
+        self._upkeep.reconcile()
         while True:
             with transaction(self.root) as index:
-                if self._evict(index, 0, []):
+                if self._upkeep.evict(index, 0, []):
                     return index.usage()
 
     def epoch(self, namespace: bytes) -> bytes:
@@ -92,7 +88,7 @@ class DiskStore:
             index.demote(namespace[:_OWNER_BYTES])
 
     def contains(self, identities: Sequence[StorageKey]) -> list[bool]:
-        return [os.path.exists(self._path(identity.name)) for identity in identities]
+        return [self._files.exists(identity.name) for identity in identities]
 
     def refresh(self, identities: Sequence[StorageKey]) -> list[bool]:
         found, now = self.contains(identities), time.time()
@@ -104,7 +100,7 @@ class DiskStore:
         return found
 
     def read_into(self, identity: StorageKey, payload: Sequence[memoryview]) -> bool:
-        with suppress(FileNotFoundError), self._reading(identity) as (descriptor, header, size):
+        with suppress(FileNotFoundError), self._files.reading(identity.name) as (descriptor, header, size):
             if size != (expected := sum(map(len, payload))):
                 raise Damaged(f"it has {len(header) + size} bytes of {HEADER_BYTES + expected}")
             verify_is(identity, header, fill(descriptor, payload))
@@ -113,7 +109,7 @@ class DiskStore:
 
     def read(self, identity: StorageKey) -> memoryview | None:
         """As `read_into`, for an entry of unknown size."""
-        with suppress(FileNotFoundError), self._reading(identity) as (descriptor, header, size):
+        with suppress(FileNotFoundError), self._files.reading(identity.name) as (descriptor, header, size):
             if size != parse(header).payload_bytes:
                 raise Damaged("its length is not the one in its header")
             payload = np.empty(size, np.uint8).data
@@ -125,60 +121,45 @@ class DiskStore:
     def write(self, identity: StorageKey, payload: Sequence[memoryview]) -> list[str]:
         """Returns the names of the entries that made way."""
         name, header = identity.name, header_for(identity, payload)
-        path, size = self._path(name), _on_disk(len(header) + sum(map(len, payload)))
+        size = on_disk(len(header) + sum(map(len, payload)))
         if self._budget is not None and size > self._budget:
             raise TooLarge(f"a block takes {size} bytes, and the whole budget is {self._budget}")
         evicted: list[str] = []
         has_row = False
         while not has_row:
             with transaction(self.root) as index:
-                if os.path.exists(path):
+                if self._files.exists(name):
                     index.touch({name: time.time()})
                     return evicted
                 index.remove([name])
-                if has_row := self._evict(index, size, evicted):
+                if has_row := self._upkeep.evict(index, size, evicted):
                     index.add([(name, identity.namespace[:_OWNER_BYTES], size, time.time())])
         # Once the row is committed, and under the lock, so that whoever evicts the row finds this file too.
         with transaction(self.root) as index:
-            if name not in index or os.path.exists(path):
+            if name not in index or self._files.exists(name):
                 return evicted
-            Path(path).parent.mkdir(0o700, exist_ok=True)
-            file = open(os.open(f"{path}.part", os.O_WRONLY | os.O_CREAT, 0o600), "wb")  # noqa: SIM115
-        with file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                if not os.path.samestat(os.fstat(file.fileno()), os.stat(f"{path}.part")):
-                    return evicted
-            except (BlockingIOError, FileNotFoundError):
-                return evicted  # Another engine is writing it, has just done so, or has evicted it.
-            try:
-                file.truncate()
-                file.writelines((header, *payload))
-                file.flush()
-                with suppress(FileNotFoundError):
-                    os.replace(f"{path}.part", path)
-            except OSError:
-                self._unlink(name)
-                raise
+            file = self._files.start(name)
+        self._files.finish(name, file, (header, *payload))
         return evicted
 
     def remove_retired(self) -> None:
         """Free at once the room of entries whose epoch has been renewed."""
         with transaction(self.root) as index:
-            self._remove(index, index.demoted())
+            self._upkeep.remove(index, index.demoted())
 
     def close(self) -> None:
         pass
 
     def usage(self) -> Usage:
         """From the files themselves, so it needs no lock and works on a read-only directory."""
-        sizes = [stat.st_size for first in range(256) for stat in _stats(self._files(first, parts=False)).values()]
-        return Usage(len(sizes), sum(map(_on_disk, sizes)))
+        listings = (self._files.starting_with(first, parts=False) for first in range(256))
+        sizes = [stat.st_size for files in listings for stat in stats(files).values()]
+        return Usage(len(sizes), sum(map(on_disk, sizes)))
 
     def verify(self) -> Iterator[tuple[str, str | None]]:
-        for name in (name for first in range(256) for name in self._files(first, parts=False)):
+        for name in (name for first in range(256) for name in self._files.starting_with(first, parts=False)):
             try:
-                with open(self._path(name), "rb", buffering=0) as file:
+                with open(self._files.path(name), "rb", buffering=0) as file:
                     verify(name, file.read(HEADER_BYTES), iter(partial(file.read, READ_BYTES), b""))
             except FileNotFoundError:
                 continue
@@ -186,7 +167,7 @@ class DiskStore:
                 raise
             except (Damaged, OSError) as problem:
                 with suppress(OSError), transaction(self.root) as index:
-                    self._remove(index, [name])
+                    self._upkeep.remove(index, [name])
                 yield name, str(problem)
             else:
                 yield name, None
@@ -195,28 +176,11 @@ class DiskStore:
         num_entries = num_bytes = 0
         for first in range(256):
             with transaction(self.root) as index:
-                files = _stats(self._files(first, parts=True))
-                self._remove(index, files.keys() | index.names_from(first))
+                files = stats(self._files.starting_with(first, parts=True))
+                self._upkeep.remove(index, files.keys() | index.names_from(first))
             num_entries += len(files)
-            num_bytes += sum(_on_disk(stat.st_size) for stat in files.values())
+            num_bytes += sum(on_disk(stat.st_size) for stat in files.values())
         return Usage(num_entries, num_bytes)
-
-    @contextmanager
-    def _reading(self, identity: StorageKey) -> Iterator[tuple[int, bytes, int]]:
-        """The file, its header, and the number of bytes after that. Raises FileNotFoundError."""
-        path = self._path(identity.name)
-        try:
-            with open(path, "rb", buffering=0) as file:
-                header = file.read(HEADER_BYTES)
-                yield file.fileno(), header, os.fstat(file.fileno()).st_size - len(header)
-        except Damaged:
-            # Its row stays, since a reader never waits for the index. The next write takes it over.
-            with suppress(OSError):
-                os.unlink(path)
-            raise
-
-    def _path(self, name: str) -> str:
-        return f"{self._blocks}/{name[:2]}/{name}"
 
     def _epoch_path(self, namespace: bytes) -> Path:
         return self.root / "epochs" / namespace.hex()
@@ -229,64 +193,6 @@ class DiskStore:
         part.replace(self._epoch_path(namespace))
         return epoch
 
-    def _evict(self, index: Index, room: int, evicted: list[str]) -> bool:
-        """Remove at most a batch of entries, so that other engines get their turn. True once `room` bytes fit."""
-        excess = 0 if self._budget is None else index.usage().num_bytes + room - self._budget
-        victims = []
-        for name, size in index.oldest(_BATCH) if excess > 0 else ():
-            if excess > 0:
-                victims.append(name)
-                excess -= size
-        self._remove(index, victims)
-        evicted += victims
-        return excess <= 0 or not victims
-
-    def _remove(self, index: Index, names: Iterable[str]) -> None:
-        names = list(names)
-        for name in names:
-            self._unlink(name)
-        index.remove(names)
-
-    def _unlink(self, name: str) -> None:
-        # In this order, a writer's rename cannot slip between the two.
-        for path in (f"{self._path(name)}.part", self._path(name)):
-            with suppress(FileNotFoundError):
-                os.unlink(path)
-
-    def _files(self, first_byte: int, parts: bool) -> dict[str, os.DirEntry[str]]:
-        """Our files whose names start with this byte; with `parts`, unfinished ones too."""
-        found, prefix = {}, f"{first_byte:02x}"
-        with suppress(FileNotFoundError), os.scandir(f"{self._blocks}/{prefix}") as files:
-            for file in files:
-                match = _OUR_FILE.fullmatch(file.name)
-                if match and file.name.startswith(prefix) and (parts or not match[2]):
-                    found[match[1]] = file
-        return found
-
-    def _reconcile(self) -> None:
-        """Make the rows match the files, after a reboot or the loss of the index."""
-        for first in range(256):
-            with transaction(self.root) as index:
-                files, known = self._files(first, parts=True), index.names_from(first)
-                index.remove(known - files.keys())
-                new = _stats({name: file for name, file in files.items() if name not in known})
-                index.add((name, b"", _on_disk(stat.st_size), stat.st_mtime) for name, stat in new.items())
-        with transaction(self.root) as index:
-            index.boot = _boot()
-
-
-def _stats(files: dict[str, os.DirEntry[str]]) -> dict[str, os.stat_result]:
-    """Of those that are still there. Each may cost a read from the disk, which listing it did not."""
-    stats = {}
-    for name, file in files.items():
-        with suppress(FileNotFoundError):
-            stats[name] = file.stat(follow_symlinks=False)
-    return stats
-
-
-def _on_disk(size: int) -> int:
-    return size + -size % PAGE
-
 
 def _sync(directory: Path) -> None:
     descriptor = os.open(directory, os.O_RDONLY)
@@ -294,10 +200,3 @@ def _sync(directory: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
-
-
-@cache
-def _boot() -> str:
-    with suppress(OSError):
-        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return "unknown"

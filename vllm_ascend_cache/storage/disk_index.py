@@ -24,6 +24,8 @@ CREATE TRIGGER removed AFTER DELETE ON entries BEGIN UPDATE totals SET count = c
 PRAGMA user_version = 1;
 COMMIT;
 """
+# The first release lacks this table. It keeps one boot id in `totals`, and would rescan if we changed that.
+_BOOTS = "CREATE TABLE IF NOT EXISTS boots (id TEXT PRIMARY KEY) WITHOUT ROWID"
 
 
 class Index:
@@ -38,14 +40,15 @@ class Index:
     def usage(self) -> Usage:
         return Usage(*self._database.execute("SELECT count, size FROM totals").fetchone())
 
-    @property
-    def boot(self) -> str | None:
-        """When the rows were last compared with the files. Nothing is synced, so a power cut loses some."""
-        return self._database.execute("SELECT boot FROM totals").fetchone()[0]
+    def was_reconciled_in(self, boot: str) -> bool:
+        """Whether the host with this boot id has compared the rows with the files. A power cut loses some of each."""
+        self._database.execute(_BOOTS)
+        query = "SELECT 1 FROM boots WHERE id = :boot UNION ALL SELECT 1 FROM totals WHERE boot = :boot"
+        return self._database.execute(query, {"boot": boot}).fetchone() is not None
 
-    @boot.setter
-    def boot(self, boot: str) -> None:
-        self._database.execute("UPDATE totals SET boot = ?", (boot,))
+    def mark_reconciled_in(self, boot: str) -> None:
+        self._database.execute(_BOOTS)
+        self._database.execute("INSERT OR IGNORE INTO boots VALUES (?)", (boot,))
 
     def add(self, rows: Iterable[tuple[str, bytes, int, float]]) -> None:
         """Each is a name, an owner, a size and a time. A name that is there already is left as it is."""

@@ -18,6 +18,7 @@ import pytest
 
 from tests.ut.kv_offload.support import NAMESPACE, identity, payload, reads_back
 from vllm_ascend_cache.cli.main import main
+from vllm_ascend_cache.storage import disk_upkeep
 from vllm_ascend_cache.storage.disk import DiskStore
 from vllm_ascend_cache.storage.disk_index import transaction
 from vllm_ascend_cache.storage.format import Damaged
@@ -99,7 +100,7 @@ def test_a_renewed_epoch_reaches_other_engines_and_its_entries_go_first(tmp_path
 
 
 @pytest.mark.parametrize("damage", ["deleted", "garbage", "rows lost in a power cut"])
-def test_a_damaged_index_is_rebuilt_from_the_files(tmp_path, damage):
+def test_a_damaged_index_is_rebuilt_from_the_files(tmp_path, monkeypatch, damage):
     write(store := opened(tmp_path, 5), *range(5))
     index = store.root / "index.sqlite"
     if damage == "deleted":
@@ -110,17 +111,17 @@ def test_a_damaged_index_is_rebuilt_from_the_files(tmp_path, damage):
             store.maintain()
     else:
         with closing(connect(index)) as database, database:
-            database.executescript("DELETE FROM entries; UPDATE totals SET boot = 'an earlier one'")
+            database.executescript("DELETE FROM entries")
+        monkeypatch.setattr(disk_upkeep, "boot_id", lambda: "a later one")
     assert store.maintain() == (5, 5 * ENTRY)
     write(store, 5, 6)
     assert len(files(store)) == 5
 
 
-def test_a_reboot_gives_back_the_room_of_files_that_were_lost(tmp_path):
+def test_a_reboot_gives_back_the_room_of_files_that_were_lost(tmp_path, monkeypatch):
     write(store := opened(tmp_path, 5), *range(5))
     next(store.root.glob(f"blocks/*/{identity(4).name}")).unlink()
-    with transaction(store.root) as index:
-        index.boot = "an earlier one"
+    monkeypatch.setattr(disk_upkeep, "boot_id", lambda: "a later one")
     assert store.maintain() == (4, 4 * ENTRY)
     write(store, 5)
     assert held(store, range(6)) == [0, 1, 2, 3, 5]
@@ -150,6 +151,7 @@ WRITERS = """
 import os, random, signal, sys, time
 from pathlib import Path
 from tests.ut.kv_offload.support import identity, payload
+from vllm_ascend_cache.storage import disk_upkeep
 from vllm_ascend_cache.storage.disk import DiskStore
 
 directory, budget, size, seed, kills = Path(sys.argv[1]), *map(int, sys.argv[2:])
