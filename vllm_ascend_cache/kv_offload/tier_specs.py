@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from vllm_ascend_cache.settings import SettingError, Settings, variable
+from vllm_ascend_cache.storage import mounts
 from vllm_ascend_cache.storage.base import StorageBackend
 from vllm_ascend_cache.storage.disk import DiskStore
 
@@ -53,6 +54,8 @@ def check(options: Settings) -> None:
     if options.disk_dir:
         check_directory(options.disk_dir, "disk_dir")
         _check_apart(options.disk_dir, options.processor_dir)
+        if advice := mounts.advice(options.disk_dir):
+            logger.warning("If several hosts share %s: %s", variable("disk_dir"), advice)
     if options.store_url:
         _check_store(options.store_url.get_secret_value(), options)
 

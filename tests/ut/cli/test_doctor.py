@@ -4,7 +4,9 @@ import json
 import subprocess
 import sys
 from importlib import metadata
+from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from vllm_ascend_cache.cli.doctor import host
@@ -57,6 +59,15 @@ def test_each_mistake_is_found_and_no_secret_is_shown(doctor, settings, check, s
 
 def test_a_budget_beyond_the_disk_is_a_warning(doctor, tmp_path):
     assert doctor(DISK_DIR=tmp_path, DISK_SIZE="900PB")[1]["disk"]["status"] == "warning"
+
+
+def test_an_nfs_mount_that_caches_failed_lookups_is_a_warning(doctor, tmp_path, monkeypatch):
+    assert doctor(DISK_DIR=tmp_path, DISK_SIZE="1MB")[1]["disk"]["status"] == "ok"
+    mount = SimpleNamespace(mountpoint=str(tmp_path), fstype="nfs4", opts="rw,vers=4.2,local_lock=none")
+    monkeypatch.setattr(psutil, "disk_partitions", lambda all: [mount])
+    found = doctor()[1]["disk"]
+    assert found["status"] == "warning"
+    assert "lookupcache=positive" in found["advice"]
 
 
 def test_a_device_check_that_crashes_is_reported(monkeypatch):

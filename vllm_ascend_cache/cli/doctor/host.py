@@ -19,10 +19,11 @@ from vllm_ascend_cache.common.sizes import gib
 from vllm_ascend_cache.kv_offload import tier_specs
 from vllm_ascend_cache.multimodal.scratch import SHM
 from vllm_ascend_cache.settings import Settings, variable
+from vllm_ascend_cache.storage import mounts
 from vllm_ascend_cache.storage.disk import DiskStore
 
 DEVICE_CHECKS = ("loading", "device", "operators", "sampler", "block copies")
-_PACKAGES = ("vllm-ascend-cache", "vllm", "vllm-ascend", "torch", "torch-npu", "xxhash")
+_PACKAGES = ("vllm-ascend-cache", "vllm", "vllm-ascend", "torch", "torch-npu", "xxhash", "valkey")
 _DEVICE_SECONDS = 600
 
 
@@ -123,9 +124,12 @@ def _disk(options: Settings) -> Finding:
             "disk", "failed", str(error), f"Give {variable('disk_dir')} a directory that this user can write."
         )
     detail = f"{gib(used)} of {gib(options.disk_size)} is used, and the file system has {gib(free)} free."
+    advice = []
     if used + free < options.disk_size:
-        return Finding("disk", "warning", detail, f"Lower {variable('disk_size')}, or it will stop storing once full.")
-    return Finding("disk", "ok", detail)
+        advice.append(f"Lower {variable('disk_size')}, or it will stop storing once full.")
+    if mount_advice := mounts.advice(options.disk_dir):
+        advice.append(mount_advice)
+    return Finding("disk", "warning" if advice else "ok", detail, " ".join(advice))
 
 
 def _store(options: Settings) -> Finding:
