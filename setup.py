@@ -29,7 +29,7 @@ setup(
         "ascend": ["torch", "torch-npu", "vllm", "vllm-ascend"],
         "fast": ["xxhash>=2"],
         "plot": ["matplotlib"],
-        "valkey": ["valkey[libvalkey]>=6"],
+        "valkey": ["valkey[libvalkey]>=6.1.1,<7"],
     },
     entry_points={
         "vllm.general_plugins": ["ascend_cache = vllm_ascend_cache.plugin:register"],

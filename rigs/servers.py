@@ -18,7 +18,7 @@ def free_port():
 
 
 class Valkey:
-    def __init__(self, directory, *flags, port=None):
+    def __init__(self, directory, *flags, port=None, is_sentinel=False):
         self.port = port or free_port()
         self.url = f"valkey://127.0.0.1:{self.port}"
         self.client = valkey.Valkey("127.0.0.1", self.port, socket_timeout=10)
@@ -26,6 +26,9 @@ class Valkey:
         assert program, "these tests need valkey-server or redis-server on PATH, which `make test` sees to"
         directory.mkdir(parents=True, exist_ok=True)
         fixed = ["--bind", "127.0.0.1", "--port", self.port, "--dir", directory, "--save", "", "--logfile", "log"]
+        if is_sentinel:
+            (directory / "sentinel.conf").touch()
+            fixed = [directory / "sentinel.conf", "--sentinel", *fixed]
         self._command = [program, *map(str, (*fixed, *flags))]
         self.start()
 

@@ -1,7 +1,9 @@
 """The shared store against real servers, with no engine."""
 
 import json
+import re
 import subprocess
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -183,6 +185,16 @@ def test_a_cluster_spreads_a_prefix_over_its_nodes_and_survives_the_loss_of_one(
         recovers(one, nodes[0].url, "after")
 
 
+def test_a_cluster_whose_nodes_announce_no_address_is_reached_on_the_urls_host(nodes):
+    for node in nodes:
+        node.client.config_set("cluster-preferred-endpoint-type", "unknown-endpoint")
+    store = opened(nodes[0].url)
+    hosts = [client.get_connection_kwargs()["host"] for client in store.nodes.primaries()]
+    for node in nodes:
+        node.client.config_set("cluster-preferred-endpoint-type", "ip")
+    assert hosts == ["127.0.0.1"] * 3
+
+
 def command(capsys, *arguments):
     return main(["store", *arguments, "--json"]), json.loads(capsys.readouterr().out)
 
@@ -200,17 +212,36 @@ def test_the_command_works_on_a_cluster_and_leaves_other_keys(nodes, capsys):
     assert [key for node in nodes for key in node.client.scan_iter()] == [b"foreign"]
 
 
-def test_an_acl_user_needs_only_the_documented_permissions(server, caplog):
-    commands = "ping get set del unlink exists expire hset hlen hmget renamenx multi exec"
-    server.client.execute_command(
-        "ACL", "SETUSER", "kv", "on", f">{SECRET}", f"~{PREFIX}*", *map("+{}".format, commands.split())
-    )
-    url = server.url.replace("//", f"//kv:{IN_URL}@")
+def documented_acl():
+    """The rules for an engine, the further ones for a cluster, and those for the `store` command."""
+    manual = (Path(__file__).parents[2] / "docs/scaling-out.md").read_text()
+    (row,) = re.findall(r"^\| ACL \|.*", manual, re.MULTILINE)
+    return [rules.replace("\\|", "|").split() for rules in re.findall("`([~+].*?)`", row)]
+
+
+@pytest.mark.parametrize("place", ["database 0", "database 3", "cluster"])
+def test_an_acl_user_needs_only_the_documented_permissions(request, place, caplog, capsys):
+    rules, for_a_cluster, for_the_command = documented_acl()
+    is_cluster = place == "cluster"
+    running = request.getfixturevalue("nodes") if is_cluster else [request.getfixturevalue("server")]
+    for node in running:
+        node.client.flushall()
+
+    def allow(*more):
+        for node in running:
+            node.client.execute_command("ACL", "SETUSER", "kv", *more)
+
+    allow("on", f">{SECRET}", *rules, *(for_a_cluster if is_cluster else ()))
+    url = running[0].url.replace("//", f"//kv:{IN_URL}@") + ("/3" if place == "database 3" else "")
     check(url)
-    publish(url, A)
+    publish(url, hashes := chain(place, 6))
     with engine(url) as one:
-        assert one.serve(A) == 6 and one.tiers.reset()
+        assert one.serve(hashes) == 6 and one.tiers.reset()
     assert not caplog.text
+    allow(*for_the_command)
+    assert command(capsys, "stats", url) == (0, {"entries": 6, "bytes": 6 * 8192})
+    assert command(capsys, "verify", url) == (0, {"entries": 6, "damaged": []})
+    assert command(capsys, "clear", url) == (0, {"entries": 6, "bytes": 6 * 8192})
 
 
 @pytest.mark.parametrize("credentials", ["", f":{IN_URL}x@", f"nobody:{IN_URL}@", f"blind:{IN_URL}@"])
@@ -243,6 +274,24 @@ def test_a_malformed_url_is_refused_and_not_shown(url):
         check(url)
     assert "s3cr" not in str(raised.value)
     assert "s3cr" not in repr(settings.parse({"VLLM_ASCEND_CACHE_STORE_URL": url}))
+
+
+def test_sentinel_is_refused_by_name(tmp_path):
+    with servers.Valkey(tmp_path, is_sentinel=True) as sentinel:
+        for url in (sentinel.url, f"redis+sentinel://:{IN_URL}@127.0.0.1:{sentinel.port}/primary"):
+            with pytest.raises(settings.SettingError, match="Sentinel is not supported") as raised:
+                check(url)
+            assert "s3cr" not in str(raised.value)
+
+
+@pytest.mark.parametrize("version", ["5.1.1", "6.0.2", "6.1.0", "7.0.0b1", "10.0.0"])
+def test_a_client_of_another_version_is_refused(server, monkeypatch, version):
+    for supported in ("6.1.1", "6.10.0"):
+        monkeypatch.setattr(metadata, "version", {"valkey": supported}.get)
+        check(server.url)
+    monkeypatch.setattr(metadata, "version", {"valkey": version}.get)
+    with pytest.raises(settings.SettingError, match=rf"version {version} of the valkey client.*>=6\.1\.1,<7"):
+        check(server.url)
 
 
 def test_a_store_that_is_down_at_start_up_is_a_warning(server, caplog):

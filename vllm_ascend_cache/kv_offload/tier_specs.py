@@ -2,6 +2,8 @@
 
 import logging
 import os
+import re
+from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger("vllm.ascend_cache")
 
 DISK, STORE = "disk", "store"
+VALKEY_CLIENT = "valkey[libvalkey]>=6.1.1,<7"
 
 
 class TierSpec(NamedTuple):
@@ -42,10 +45,14 @@ def open_all(options: Settings) -> list[TierSpec]:
 
 def open_url(url: str, options: Settings) -> "ValkeyStore":
     """Raises ValueError, with no part of `url`."""
+    remedy = f"pip install '{VALKEY_CLIENT}'"
     try:
+        version = metadata.version("valkey")
+        if not (6, 1, 1) <= tuple(map(int, re.findall(r"\d+", version)[:3])) < (7,):
+            raise ValueError(f"version {version} of the valkey client is not supported: {remedy}")
         from vllm_ascend_cache.storage.valkey import ValkeyStore
     except ImportError:
-        raise ValueError("it needs the valkey client: pip install 'valkey[libvalkey]'") from None
+        raise ValueError(f"it needs the valkey client: {remedy}") from None
     return ValkeyStore(url, options.tier_timeout, options.store_ttl)
 
 
@@ -95,7 +102,7 @@ def _check_store(url: str, options: Settings) -> None:
         if advice := store.advice():
             logger.warning("The KV store at %s %s.", store.nodes.name, advice)
     except Refused as error:
-        problem = "check its user, password, permissions and certificates"
+        problem = "check its address, user, password, permissions and certificates"
         raise SettingError(f"{variable('store_url')} was refused; {problem}. {error}") from None
     except OSError as error:
         logger.warning("The KV store is down, and will be used once it answers. %s", error)

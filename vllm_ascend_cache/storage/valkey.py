@@ -27,7 +27,7 @@ from vllm_ascend_cache.storage.format import (
     verify_is,
 )
 from vllm_ascend_cache.storage.valkey_direct import Unexpected, receive
-from vllm_ascend_cache.storage.valkey_nodes import Nodes
+from vllm_ascend_cache.storage.valkey_nodes import NO_SENTINEL, Nodes, Refused
 
 PREFIX = f"vllm-ascend-cache:v{VERSION}:"
 
@@ -56,18 +56,23 @@ class ValkeyStore:
         with self._guarded():
             for client in self.nodes.primaries():
                 client.ping()
-            self.nodes.client_for(PREFIX).exists(PREFIX)
+            client = self.nodes.client_for(PREFIX)
+            try:
+                client.exists(PREFIX)
+            except exceptions.ResponseError as error:
+                if "unknown command" in str(error) and "sentinel_masters" in _info(client):
+                    raise Refused(f"{self.nodes.name} is a Sentinel. {NO_SENTINEL}.") from None
+                raise
 
     def advice(self) -> str | None:
         """What the server's settings will do to a cache, where we are allowed to ask."""
         with self._guarded():
-            try:
-                memory: Any = self.nodes.primaries()[0].info("memory")
-            except exceptions.ResponseError:
-                return None
-        if not memory.get("maxmemory", 1):
+            info = _info(self.nodes.primaries()[0])
+        if info.get("role") == "slave":
+            return "is a replica, so it takes no new blocks; give an address that always leads to the primary"
+        if not info.get("maxmemory", 1):
             return "has no maxmemory, so only expiry bounds its size"
-        if memory.get("maxmemory_policy") == "noeviction":
+        if info.get("maxmemory_policy") == "noeviction":
             return "has maxmemory-policy noeviction, so once full it takes no new blocks; use volatile-lru"
         return None
 
@@ -200,6 +205,14 @@ class ValkeyStore:
             # SCAN may return a key more than once.
             for key in set(client.scan_iter(f"{prefix}*", count=1000)):
                 yield client, key.decode(errors="replace")
+
+
+def _info(client: Any) -> dict[str, Any]:
+    """Empty without the permission."""
+    try:
+        return client.info()
+    except exceptions.ResponseError:
+        return {}
 
 
 def _key(name: str) -> str:

@@ -3,48 +3,54 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import parse_qs, urlsplit
 
 from valkey import ConnectionPool, Valkey, exceptions
 from valkey.connection import parse_url
-from valkey.crc import key_slot
 
 from vllm_ascend_cache.storage.base import Unreachable
+from vllm_ascend_cache.storage.valkey_cluster import Address, Cluster
 
 SCHEMES = ("valkey", "valkeys", "redis", "rediss")
+NO_SENTINEL = "Sentinel is not supported; give an address that always leads to the primary, or a node of a cluster"
 _TLS_OPTIONS = ("ssl_ca_certs", "ssl_ca_path", "ssl_certfile", "ssl_keyfile", "ssl_password", "ssl_check_hostname")
-_NUM_SLOTS = 16384
-
-_Address = tuple[str, int]
 
 
 class Refused(Unreachable):
-    """The server is there, and our credentials or its certificate will not do."""
+    """The server is there, and our credentials, its certificate or its kind will not do."""
+
+
+class _Standalone(NamedTuple):
+    client: Valkey
+
+    def client_for(self, key: str) -> Valkey:
+        return self.client
+
+    def primaries(self) -> list[Valkey]:
+        return [self.client]
 
 
 class Nodes:
-    """`ValkeyCluster` is not used: it retries without a bound that we could set, and checks no TLS host names."""
-
     def __init__(self, url: str, timeout: float) -> None:
         """Raises ValueError, with no part of `url`."""
         self._options: dict[str, Any] = _parse(url) | dict(
             socket_timeout=timeout, socket_connect_timeout=timeout, socket_keepalive=True
         )
-        self._seed: _Address = (self._options.pop("host"), self._options.pop("port", 6379))
+        self._seed: Address = (self._options.pop("host"), self._options.pop("port", 6379))
         self.name = f"{self._seed[0]}:{self._seed[1]}"
-        self._clients: dict[_Address, Valkey] = {}
+        self._clients: dict[Address, Valkey] = {}
         self._lock = threading.Lock()
-        # The owner of each slot, until something goes wrong.
-        self._owners: list[_Address] | None = None
-        # Any of these can tell the cluster's layout when the first is lost.
-        self._known = [self._seed]
+        # Kept until something goes wrong.
+        self._routes: Cluster | _Standalone | None = None
+        # Any of these can tell the cluster's layout when the first node is lost.
+        self._others: list[Address] = []
 
     def client_for(self, key: str) -> Valkey:
-        return self._client(self._layout()[key_slot(key.encode())])
+        return self._current_routes().client_for(key)
 
     def primaries(self) -> list[Valkey]:
-        return [self._client(address) for address in dict.fromkeys(self._layout())]
+        return self._current_routes().primaries()
 
     def close(self) -> None:
         for client in list(self._clients.values()):
@@ -55,49 +61,55 @@ class Nodes:
         """Into OSError and its subclasses, with no secret in the message or in a chained exception."""
         try:
             yield
-        except exceptions.ValkeyError as error:
+        except (exceptions.ValkeyError, exceptions.ValkeyClusterException) as error:
             message, kind = f"{self.name}: {error}", _kind_of(error)
             for secret in filter(None, map(self._options.get, ("password", "ssl_password"))):
                 message = message.replace(secret, "***")
-            if issubclass(kind, Unreachable):
-                self._owners = None
+            if not isinstance(error, exceptions.OutOfMemoryError):
+                self._start_afresh()
             # A failed pipeline quotes its command, which may hold a block.
             raise kind(message if len(message) < 400 else f"{message[:100]} ... {message[-250:]}") from None
 
-    def _client(self, address: _Address) -> Valkey:
+    def _start_afresh(self) -> None:
+        """After a failover, open connections still lead to the old primary, which refuses writes for ever."""
+        with self._lock:
+            old, self._clients, self._routes = self._clients, {}, None
+        for client in old.values():
+            # The others end with their pool, once their threads are done with them.
+            client.connection_pool.disconnect(inuse_connections=False)
+
+    def _client_at(self, address: Address) -> Valkey:
         with self._lock:
             if address not in self._clients:
                 pool = ConnectionPool(host=address[0], port=address[1], **self._options)
                 self._clients[address] = Valkey(connection_pool=pool)
             return self._clients[address]
 
-    def _layout(self) -> list[_Address]:
-        if owners := self._owners:
-            return owners
-        known = self._known
+    def _current_routes(self) -> Cluster | _Standalone:
+        routes = self._routes
+        if routes is None:
+            routes = self._routes = self._discover()
+        return routes
+
+    def _discover(self) -> Cluster | _Standalone:
+        seed, known = self._client_at(self._seed), [self._seed, *self._others]
         try:
-            ranges = self._client(known[0]).execute_command("CLUSTER", "SLOTS")
+            seed.execute_command("CLUSTER", "SLOTS")
         except exceptions.ResponseError as error:
             if isinstance(error, exceptions.AuthenticationWrongNumberOfArgsError) or "DB index" in str(error):
                 raise
             # No cluster support, or no permission to ask.
-            ranges = [(0, _NUM_SLOTS - 1, (b"", known[0][1]))]
+            return _Standalone(seed)
         except exceptions.ValkeyError:
-            self._known = known[1:] + known[:1]
-            raise
-
-        def address(node: Any) -> _Address:
-            return node[0].decode() if node[0] else known[0][0], node[1]
-
-        by_slot = {slot: address(nodes[0]) for first, last, *nodes in ranges for slot in range(first, last + 1)}
-        if len(by_slot) < _NUM_SLOTS:
-            raise exceptions.ClusterDownError("some of the cluster's slots have no node")
-        self._known = list(dict.fromkeys([known[0], self._seed, *(address(n) for _, _, *ns in ranges for n in ns)]))
-        self._owners = owners = [by_slot[slot] for slot in range(_NUM_SLOTS)]
-        return owners
+            if not self._others:
+                raise
+            known = self._others
+        cluster = Cluster(known, self._client_at)
+        self._others = [address for address in cluster.addresses() if address != self._seed]
+        return cluster
 
 
-def _kind_of(error: exceptions.ValkeyError) -> type[OSError]:
+def _kind_of(error: Exception) -> type[OSError]:
     denied = (exceptions.AuthenticationError, exceptions.AuthorizationError, exceptions.NoPermissionError)
     if isinstance(error, denied) or any(word in str(error) for word in ("CERTIFICATE", "WRONGPASS", "DB index")):
         return Refused
@@ -109,6 +121,9 @@ def _kind_of(error: exceptions.ValkeyError) -> type[OSError]:
 
 
 def _parse(url: str) -> dict[str, Any]:
+    scheme, separator, _ = url.partition("://")
+    if separator and "sentinel" in scheme.lower():
+        raise ValueError(NO_SENTINEL)
     try:
         parts = urlsplit(url)
         options = dict(parse_url(url)) if parts.scheme in SCHEMES and parts.hostname else None
