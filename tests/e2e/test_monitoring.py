@@ -1,6 +1,8 @@
 """A real Prometheus scrapes a vision server with everything on, and answers every query of the examples."""
 
 import json
+import os
+import signal
 import subprocess
 
 import httpx
@@ -9,6 +11,7 @@ import yaml
 
 from rigs import harness, servers
 from rigs.media import TEMPLATE, as_url, chat, image
+from rigs.stopping import WRITING, accounts, has_ended, stalled, turns_away
 from rigs.tiers import disk
 from rigs.waiting import wait_until
 
@@ -24,8 +27,12 @@ def store(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server(vision_model, store, tmp_path_factory):
-    directory = tmp_path_factory.mktemp("monitored")
+def directory(tmp_path_factory):
+    return tmp_path_factory.mktemp("monitored")
+
+
+@pytest.fixture(scope="module")
+def server(vision_model, store, directory):
     env = harness.FORK | disk(directory / "disk") | {"VLLM_ASCEND_CACHE_STORE_URL": store.url}
     options = dict(chat_template=TEMPLATE, max_model_len=256, max_num_batched_tokens=256, kv_offloading_size=0.05)
     with harness.server(vision_model, directory, env, [harness.EXAMPLES / "serve.sh", "vision"], **options) as running:
@@ -85,3 +92,16 @@ def test_every_alert_watches_series_that_exist_and_only_a_fault_raises_one(serve
             {"KVTierDown", "KVTierFailing"} <= {one["labels"]["alertname"] for one in prometheus("alerts")["alerts"]}
         )
     )
+
+
+def test_a_stopping_server_fails_its_health_check_while_it_saves_its_blocks(server, directory):
+    """It comes last, since it ends the server. connector/test_stop.py has the other ways to stop."""
+    with stalled(directory / "disk"):
+        ask(server, " four")
+        os.kill(server.pid, signal.SIGTERM)
+        wait_until(lambda: WRITING in server.log())
+        wait_until(lambda: turns_away(server))
+    wait_until(lambda: has_ended(server.pid))
+    ((num_saved, num_lost, _),) = accounts(server.log())
+    assert num_saved > 0
+    assert num_lost == 0

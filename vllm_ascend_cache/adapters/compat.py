@@ -44,6 +44,10 @@ PRIVATE_NAMES = (
     Private("vllm.config:ParallelConfig", "_api_process_count _api_process_rank"),
     Private("vllm.config:VllmConfig", "_resolve_mm_embedding_inputs", _FROM_0_30),
     Private("vllm.config:ModelConfig", "_model_info", _FROM_0_30),
+    Private("vllm.v1.engine.core:EngineCoreProc", "_handle_shutdown _handle_client_request _send_engine_dead"),
+    Private("vllm.v1.engine.utils:CoreEngineProcManager", "_finalizer"),
+    Private("vllm.entrypoints.openai.dp_supervisor:DPSupervisor", "_shutdown_children", _ONLY_0_23),
+    Private("vllm.entrypoints.launchers.dp_supervisor:DPSupervisor", "_shutdown_children", _FROM_0_30),
     Private("vllm.v1.engine.input_processor:InputProcessor", "_validate_params _validate_model_input"),
     Private("vllm.entrypoints.openai.responses.serving:OpenAIServingResponses", "_generate_with_builtin_tools"),
     Private("vllm.renderers.base:BaseRenderer", "_process_multimodal _process_tokens _process_tokens_async"),
@@ -120,6 +124,10 @@ def is_before_0_35() -> bool:
 def api_process(config: ParallelConfig) -> tuple[int, int]:
     """This API server's rank, which is negative in the process that starts them, and how many there are."""
     return config._api_process_rank, config._api_process_count
+
+
+def supervisor_module() -> str:
+    return f"vllm.entrypoints.{'openai' if is_0_23() else 'launchers'}.dp_supervisor"
 
 
 def takes_media(config: ModelConfig) -> bool:

@@ -27,6 +27,7 @@ from vllm_ascend_cache.adapters.connector.scheduler_side import SchedulerSide
 from vllm_ascend_cache.adapters.connector.worker_side import KVCaches, Rank, Slots, WorkerSide
 from vllm_ascend_cache.adapters.events.announcer import Announcer
 from vllm_ascend_cache.adapters.patches import overridden
+from vllm_ascend_cache.adapters.shutdown.engine import flush_at_stop
 from vllm_ascend_cache.kv_offload.layout import Key, group_of
 from vllm_ascend_cache.settings import SettingError
 
@@ -119,6 +120,7 @@ class Connector(OffloadingConnector):
         ranks = [metadata[rank] for rank in sorted(metadata)]
         side = SchedulerSide(self._vllm_config, ranks, self.announcer)
         self.scheduler_side = self.connector_scheduler.manager.side = side
+        flush_at_stop(self._vllm_config, side.tiers)
 
     @override
     def on_new_request(self, request: Request) -> None:

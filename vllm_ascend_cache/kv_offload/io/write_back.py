@@ -41,6 +41,8 @@ class Writer:
         self._closing: SimpleQueue[None] = link.runtime.new_queue()
         # The scheduler's thread counts the first, and the writer's the second.
         self._num_submitted = self._num_done = 0
+        # The same for new blocks. One that the storage had already counts as saved.
+        self.num_offered = self.num_saved = 0
         link.runtime.start_thread(f"kv-{link.name}-write", self._run)
 
     @property
@@ -48,15 +50,19 @@ class Writer:
         return self._num_done == self._num_submitted
 
     def submit(self, job: WriteJob) -> None:
+        self.num_offered += len(job.keys) if job.is_new else 0
         if self._num_submitted - self._num_done >= _MAX_JOBS:
             self._report_missing(job, job.keys)
             return
         self._num_submitted += 1
         self._jobs.put(job)
 
-    def close(self) -> None:
-        """What is queued is now written at full speed."""
+    def hurry(self) -> None:
+        """From now on, blocks are written at full speed."""
         self._closing.put(None)
+
+    def close(self) -> None:
+        """What is queued is still written."""
         self._jobs.put(None)
 
     def _run(self) -> None:
@@ -83,6 +89,7 @@ class Writer:
                     has_written |= was_written
                     if is_there or was_written:
                         del missing[name.key]
+                        self.num_saved += job.is_new
                 if has_written and not job.is_new:
                     link.store.refresh(names)
         self._report_missing(job, missing)

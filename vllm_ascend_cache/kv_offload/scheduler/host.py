@@ -59,6 +59,11 @@ class HostTier:
     def num_unpinned_slots(self) -> int:
         return self.num_slots - self.num_pinned_slots - len(self._draining)
 
+    @property
+    def num_leaving_the_device(self) -> int:
+        """Blocks whose copy to the host has not ended. It looks at every block."""
+        return sum(not block.is_ready and block.source == HOST for block in self._blocks.values())
+
     def get(self, key: Key) -> HostBlock | None:
         return self._blocks.get(key)
 

@@ -16,6 +16,7 @@ from vllm_ascend_cache.kv_offload.io.monitor import POLL_SECONDS
 from vllm_ascend_cache.kv_offload.io.runtime import Runtime
 from vllm_ascend_cache.kv_offload.layout import Key, SlotLayout
 from vllm_ascend_cache.kv_offload.region import Region
+from vllm_ascend_cache.kv_offload.scheduler.flush import Flush
 from vllm_ascend_cache.kv_offload.scheduler.host import HOST, HostTier
 from vllm_ascend_cache.kv_offload.scheduler.prefetch import PrefixPrefetch
 from vllm_ascend_cache.kv_offload.scheduler.prefetch_queue import PrefetchQueue
@@ -27,8 +28,6 @@ from vllm_ascend_cache.storage.format import NAMESPACE_BYTES
 
 logger = logging.getLogger("vllm.ascend_cache")
 
-# vLLM has a deadline of its own, which is often shorter.
-_SHUTDOWN_SECONDS = 60
 # By then, every other engine whose storage answers has seen a reset.
 _SECONDS_FOR_OTHER_ENGINES = 2 * POLL_SECONDS
 
@@ -75,6 +74,8 @@ class TierManager:
             link = StorageLink(name, store, regions, health, metrics, runtime, self._completions.put)
             claims = StorageClaims(ledger.storage) if ledger else None
             self.secondary.append(SecondaryTier(link, self.host, self.scope, write_rate, self._reset_seen, claims))
+        self.flush = Flush(self.host, self.secondary, runtime)
+        self._is_closed = False
         # Or the first requests would lose their blocks to the news of a reset that is long past.
         self._wait_until(lambda: all(tier.has_started for tier in self.secondary), timeout)
 
@@ -138,14 +139,18 @@ class TierManager:
             tier.follow(self.scope)
 
     def close(self) -> None:
+        """Write what is queued, in the time that `flush` has left. A second call does nothing."""
+        if self._is_closed:
+            return
+        self._is_closed = True
+        self.flush.begin()
         for tier in self.secondary:
             tier.close()
-        self._wait_until(lambda: all(tier.is_closed for tier in self.secondary), _SHUTDOWN_SECONDS)
+        self._wait_until(lambda: all(tier.is_closed for tier in self.secondary), self.flush.seconds_to_wait)
+        self.flush.report()
         for tier in self.secondary:
             if tier.is_closed:
                 tier.store.close()
-            else:
-                logger.warning("KV tier %r had not finished its writes at shutdown.", tier.name)
 
     def _reset_seen(self, scope: Scope) -> None:
         if scope.namespace != self.scope.namespace or scope.reset_time <= self.scope.reset_time:

@@ -38,7 +38,7 @@ class SecondaryTier:
         self._claims = claims
         self._monitor = Monitor(link, scope, self._started, on_reset_seen)
         self._readers = Readers(link)
-        self._writer = Writer(link, write_rate, self._closed)
+        self.writer = Writer(link, write_rate, self._closed)
 
     @property
     def is_usable(self) -> bool:
@@ -46,7 +46,7 @@ class SecondaryTier:
 
     @property
     def is_writing(self) -> bool:
-        return not self._writer.is_idle
+        return not self.writer.is_idle
 
     def find(self, keys: Sequence[Key]) -> Lookup:
         return self._readers.find(self._scope, keys)
@@ -61,7 +61,7 @@ class SecondaryTier:
         leases = {block.key: block.lease_for(self.name) for block in blocks}
         # Now, since an idle engine would not take the completion.
         self._claim(blocks if self.is_usable else ())
-        self._writer.submit(WriteJob(self._scope, keys, leases, is_new, self.found_missing if self._claims else None))
+        self.writer.submit(WriteJob(self._scope, keys, leases, is_new, self.found_missing if self._claims else None))
 
     def found_missing(self, keys: Iterable[Key]) -> None:
         if self._claims:
@@ -80,7 +80,7 @@ class SecondaryTier:
     def close(self) -> None:
         self._monitor.close()
         self._readers.close()
-        self._writer.close()
+        self.writer.close()
 
     def _enter(self, scope: Scope) -> None:
         self._scope = scope
