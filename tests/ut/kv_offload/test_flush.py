@@ -46,15 +46,17 @@ def test_only_the_blocks_that_were_queued_at_the_stop_are_counted_and_only_once(
     assert disk.usage().num_entries == 10
 
 
-def test_a_tier_that_hangs_loses_its_blocks_and_holds_up_no_other(disk, tmp_path, accounts):
-    hanging = Gated(DiskStore(tmp_path / "other", 1 << 30), "write")
-    with Engine(20, disk=hanging, store=disk) as engine:
+def test_a_tier_that_hangs_loses_its_blocks_and_holds_up_no_other(disk, tmp_path, accounts, monkeypatch):
+    hanging, other = Gated(disk, "write"), DiskStore(tmp_path / "other", 1 << 30)
+    # A store reports no usage.
+    monkeypatch.setattr(other, "maintain", other.create)
+    with Engine(20, disk=hanging, store=other) as engine:
         engine.serve(A)
         engine.tiers.flush.seconds = 0
         wait_until(lambda: not engine.tiers.secondary[1].is_writing)
     hanging.gate.set()
     assert accounts() == [("WARNING", "disk", 0, 6), ("INFO", "store", 0, 0)]
-    assert disk.usage().num_entries == 6
+    assert other.usage().num_entries == 6
 
 
 def test_blocks_that_a_failing_tier_drops_are_lost_unless_that_was_before_the_stop(disk, accounts, monkeypatch):
