@@ -2,18 +2,22 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
+import psutil
 import pytest
 
-from rigs import harness
+from rigs import harness, tiny_models
+from rigs.servers import free_port
 from rigs.stopping import WRITING, accounts, has_ended, stalled, turns_away
 from rigs.tiers import BLOCK, disk, entries, prompt
 from rigs.waiting import wait_until
+from vllm_ascend_cache.kv_offload.scheduler.flush import FLUSH_SECONDS
 
 OPTIONS = dict(skip_tokenizer_init=True, kv_offloading_size=0.05)
 # Without the plugin, vLLM kills an engine after 5 s at the most.
@@ -99,6 +103,40 @@ def test_a_server_of_more_processes_saves_every_block(lookup_model, tmp_path, se
 
 
 @pytest.mark.full
+def test_blocks_are_saved_when_the_signal_ends_the_workers_in_mid_step(lookup_model, tmp_path):
+    with serving(lookup_model, tmp_path, tensor_parallel_size=2) as server:
+        with stalled(tmp_path / "disk"):
+            queue_fifty_blocks(server)
+            with running_request(server, 1000):
+                # The engine then fails before it has seen a signal of its own.
+                for process in psutil.Process(server.pid).children(recursive=True):
+                    if "Worker" in " ".join(process.cmdline()):
+                        process.terminate()
+                wait_until(lambda: WRITING in server.log())
+            os.killpg(server.pid, signal.SIGTERM)
+            time.sleep(PAST_THE_KILL)
+        wait_until(lambda: has_ended(server.pid))
+    assert "EngineCore encountered a fatal error" in server.log()
+    assert_all_saved(tmp_path, server.log())
+
+
+@pytest.mark.full
+@pytest.mark.line("0.23", "0.30")
+def test_the_supervisor_of_several_servers_waits_too(tmp_path):
+    """vLLM has this mode for MoE models only."""
+    tiny_models.moe(model := tmp_path / "model")
+    options = dict(data_parallel_size=2, data_parallel_size_local=2, data_parallel_multi_port_external_lb=True)
+    with serving(model, tmp_path, data_parallel_supervisor_port=free_port(), **options) as server:
+        with stalled(tmp_path / "disk"):
+            queue_fifty_blocks(server)
+            os.kill(server.pid, signal.SIGTERM)
+            wait_until(lambda: WRITING in server.log())
+            time.sleep(PAST_THE_KILL)
+        wait_until(lambda: has_ended(server.pid))
+    assert_all_saved(tmp_path, server.log())
+
+
+@pytest.mark.full
 def test_what_is_lost_after_a_minute_is_logged(lookup_model, tmp_path):
     with serving(lookup_model, tmp_path) as server, stalled(tmp_path / "disk"):
         queue_fifty_blocks(server)
@@ -130,22 +168,46 @@ llm.generate([{"prompt_token_ids": one} for one in prompts], vllm.SamplingParams
 """
 
 
+@contextmanager
+def running_script(model, directory, env, ending=""):
+    """Gives the process, and a function that reads its log."""
+    arguments = map(json.dumps, [str(model), harness.BASE_OPTIONS | OPTIONS, fifty_blocks()])
+    command, log = [sys.executable, "-c", SCRIPT + ending, *arguments], directory / "log"
+    env = os.environ | harness.FORK | disk(directory / "disk") | env
+    with log.open("w") as file:
+        streams = dict(stdin=subprocess.PIPE, stdout=file, stderr=file, bufsize=0)
+        with subprocess.Popen(command, env=env, start_new_session=True, **streams) as script:
+            try:
+                yield script, log.read_text
+            finally:
+                with suppress(ProcessLookupError):
+                    os.killpg(script.pid, signal.SIGKILL)
+
+
 @pytest.mark.parametrize(
     ("ending", "env"),
     [case("exit", "", {}), case("del", "del llm", {}), case("in-process", "", {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"})],
 )
 def test_a_script_waits_for_its_blocks(lookup_model, tmp_path, ending, env):
-    arguments = map(json.dumps, [str(lookup_model), harness.BASE_OPTIONS | OPTIONS, fifty_blocks()])
-    command, log = [sys.executable, "-c", SCRIPT + ending, *arguments], tmp_path / "log"
-    env = os.environ | harness.FORK | disk(tmp_path / "disk") | env
-    with (
-        log.open("w") as file,
-        subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=file, stderr=file, bufsize=0) as script,
-    ):
-        wait_until(lambda: "It has started." in log.read_text() or has_ended(script.pid), harness.TIMEOUT)
+    with running_script(lookup_model, tmp_path, env, ending) as (script, log):
+        wait_until(lambda: "It has started." in log() or has_ended(script.pid), harness.TIMEOUT)
         with stalled(tmp_path / "disk"):
             script.stdin.write(b"\n")
-            wait_until(lambda: WRITING in log.read_text())
+            wait_until(lambda: WRITING in log())
             time.sleep(PAST_THE_KILL)
-    assert script.returncode == 0
-    assert_all_saved(tmp_path, log.read_text())
+        assert script.wait(harness.TIMEOUT) == 0
+    assert_all_saved(tmp_path, log())
+
+
+@pytest.mark.full
+@pytest.mark.line("0.35")
+def test_nobody_waits_for_an_engine_that_is_still_starting(lookup_model, tmp_path):
+    """A frozen engine stands for one that takes long to load its model."""
+    with running_script(lookup_model, tmp_path, {}) as (script, log):
+        pattern = r"EngineCore pid=(\d+)\).*Initializing a V1 LLM engine"
+        wait_until(lambda: re.search(pattern, log()) or has_ended(script.pid), harness.TIMEOUT)
+        os.kill(int(re.search(pattern, log())[1]), signal.SIGSTOP)
+        script.send_signal(signal.SIGINT)
+        # An engine that has started would be given longer than this.
+        script.wait(FLUSH_SECONDS)
+    assert "force killing remaining process EngineCore" in log()
