@@ -13,7 +13,7 @@ from rigs.scheduler import LAYOUTS, LINE, STATE, Rig
 from rigs.simulation.worker import LABEL_BYTES, LateTransfers, Model
 from vllm_ascend_cache import settings
 from vllm_ascend_cache.adapters import versions
-from vllm_ascend_cache.adapters.connector import arguments, namespace, scheduler_side
+from vllm_ascend_cache.adapters.connector import arguments, base, namespace, scheduler_side
 from vllm_ascend_cache.adapters.connector.worker_side import Rank
 from vllm_ascend_cache.kv_offload import tier_specs
 from vllm_ascend_cache.kv_offload.layout import SlotLayout
@@ -62,6 +62,8 @@ class SimulatedEngine(Rig):
             stack.enter_context(mock.patch.object(scheduler_side, "Runtime", lambda: runtime))
             stack.enter_context(mock.patch.object(tier_specs, "open_all", lambda _: list(specs)))
             stack.enter_context(mock.patch.object(namespace, "describe", lambda *_: {"weights": "0" * 64}))
+            # It would wait at the interpreter's exit, for threads whose clock has stopped.
+            stack.enter_context(mock.patch.object(base, "flush_at_stop", lambda *_: None))
             self.scheduler.connector.set_xfer_handshake_metadata({0: Rank(shape, [], region.address, {})})
         self.runtime = runtime
         self.side = self.scheduler.connector.side
