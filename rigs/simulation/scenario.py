@@ -14,11 +14,15 @@ from rigs.simulation.runtime import SimulatedRuntime
 from rigs.simulation.setup import MAX_BLOCKS, ROOMY, Setup
 from rigs.simulation.storage import FAULTS, SimulatedStorage
 from rigs.simulation.worker import Label, WrongKV, contents_of
+from vllm_ascend_cache.common.cache_use import CACHES
 from vllm_ascend_cache.kv_offload.layout import group_of, hash_of
 from vllm_ascend_cache.kv_offload.tier_specs import TierSpec
+from vllm_ascend_cache.storage.erasures import Erasures
 from vllm_ascend_cache.storage.format import StorageKey
+from vllm_ascend_cache.storage.tags import tenant_of
 
 NUM_REQUESTS = 50
+SALT = "salt"
 MAX_STEPS_PER_REQUEST = 5000
 # A request may meet a timeout in each tier and one for a hand-off, and wait behind others that do.
 MAX_SECONDS_WITHOUT_PROGRESS = 20 * TIMEOUT
@@ -132,10 +136,11 @@ class Scenario:
             prompt = [*rng.choice(self._sent).all_token_ids, *[5] * rng.randrange(3)][: (MAX_BLOCKS - 1) * BLOCK]
         limits = {"max_offload_tokens": rng.randrange(99), "max_load_tokens": rng.randrange(99)}
         hand_off = {"kv_transfer_params": {"do_remote_decode": True}}
+        cache_use = rng.choice([{"cache_store": 0}, {"cache_from": rng.choice(CACHES[1:])}])
         xargs = rng.choice(
-            [None] * 4 + [{"cache_priority": rng.randrange(101)}, {"kv_transfer_params": limits}, hand_off]
+            [None] * 5 + [{"cache_priority": rng.randrange(101)}, {"kv_transfer_params": limits}, hand_off, cache_use]
         )
-        self._send(engine, prompt, xargs, rng.choice([None] * 9 + ["salt"]))
+        self._send(engine, prompt, xargs, rng.choice([None] * 6 + [SALT]))
 
     def _send(self, engine, prompt, xargs, salt):
         max_tokens = min(MAX_BLOCKS * BLOCK - len(prompt), self.rng.choice([1, 2, 5, BLOCK, 2 * BLOCK + 1]))
@@ -145,7 +150,7 @@ class Scenario:
         )
         self._sent.append(request)
         self._live[request] = engine, len(self.history)
-        if "max_load_tokens" not in (request.kv_transfer_params or {}):
+        if "max_load_tokens" not in (request.kv_transfer_params or {}) and "cache_from" not in (xargs or {}):
             self._available[request] = self._num_available(engine, request)
 
     def _follow_requests(self, stepped):
@@ -161,10 +166,10 @@ class Scenario:
                 )
                 del self._live[request]
                 self._index(request)
-                if promise := engine.kv_transfer_params.pop(request.request_id, None):
+                if "do_remote_prefill" in (promise := engine.kv_transfer_params.pop(request.request_id, {})):
                     self.counts["hand-offs"] += 1
                     xargs = {"kv_transfer_params": promise}
-                    self._send(self.engines[-1], request.prompt_token_ids, xargs, request.cache_salt)
+                    self._send(self.engines[-1], request.prompt_token_ids, xargs, request.cache_salt and SALT)
             elif len(self.history) - first_step > MAX_STEPS_PER_REQUEST:
                 raise Hang(f"request {request.request_id} has not ended")
 
@@ -180,12 +185,19 @@ class Scenario:
         # Most resets should meet a copy.
         if len(self._sent) < NUM_REQUESTS and rng.random() < setup.resets * (4 if engine.is_loading else 1):
             self._reset(engine)
+        if self._storages and len(self._sent) < NUM_REQUESTS and rng.random() < setup.resets:
+            self._erase_the_salt()
         if setup.has_faults and rng.random() < 0.02:
             storage = rng.choice(self._storages)
             storage.fault = rng.choice([None, None, None, *FAULTS])
             storage.faulty_calls = rng.choice([None, None, {"read_into"}, {"write"}, {"contains"}, {"renew_epoch"}])
             if rng.random() < 0.05:
                 storage.restart()
+
+    def _erase_the_salt(self):
+        self.counts["erasures"] += 1
+        storage = self.rng.choice(self._storages)
+        storage.erased = storage.erased.merged_with(Erasures({tenant_of(SALT): self.counts["erasures"]}))
 
     def _reset(self, engine):
         self._available.clear()
@@ -228,6 +240,8 @@ class Scenario:
         """The tokens that it must hit, because they are in a tier that cannot lose them."""
         setup, tiers = self.setup, engine.tiers
         is_current = self._weights_of.get(tiers.scope.namespace) == engine.model.weights
+        if request.cache_salt and setup.resets:
+            return 0
         if setup.has_faults or not is_current or any(one.era != engine.era for one in self.engines):
             return 0
 

@@ -2,9 +2,10 @@
 
 from collections import Counter
 
-from vllm_ascend_cache.storage.base import Unreachable
+from vllm_ascend_cache.storage.base import Entry, Unreachable
 from vllm_ascend_cache.storage.epochs import new_epoch
-from vllm_ascend_cache.storage.format import Damaged
+from vllm_ascend_cache.storage.erasures import Erasures
+from vllm_ascend_cache.storage.format import BLAKE3, Damaged, Header
 
 FAULTS = ("slow", "stuck", "down", "flaky", "full")
 _SECONDS_PER_CHECK = 0.05
@@ -21,6 +22,8 @@ class SimulatedStorage:
     def __init__(self, runtime, rng, seconds_per_call=0.002, capacity=None):
         self.entries = {}
         self.epochs = {}
+        self.tags = {}
+        self.erased = Erasures()
         self.calls = Counter()
         self.seconds_per_call = seconds_per_call
         # One of `FAULTS`. It applies to the calls named in `faulty_calls`, or to all.
@@ -36,6 +39,7 @@ class SimulatedStorage:
         """As a server that keeps nothing."""
         self.entries.clear()
         self.epochs.clear()
+        self.erased = Erasures()
 
     def maintain(self):
         self._call("maintain")
@@ -51,6 +55,29 @@ class SimulatedStorage:
     def renew_epoch(self, namespace, reset_time=0):
         self._call("renew_epoch")
         self.epochs[namespace] = new_epoch(reset_time)
+
+    def erasures(self):
+        self._call("erasures")
+        return self.erased
+
+    def add_erasures(self, erasures):
+        self._call("add_erasures")
+        self.erased = self.erased.merged_with(erasures)
+
+    def name_model(self, namespace, names):
+        self._call("name_model")
+
+    def prioritize(self, names, priority, ttl):
+        self._call("prioritize")
+
+    def scan(self):
+        self._call("scan")
+        yield [Entry(one.name, Header(one, 0, BLAKE3, self.tags.get(one)), 0) for one in self.entries]
+
+    def remove(self, names):
+        self._call("remove")
+        for one in [one for one in self.entries if one.name in names]:
+            del self.entries[one]
 
     def contains(self, names):
         self._call("contains")
@@ -71,13 +98,13 @@ class SimulatedStorage:
         _fill(payload, self.entries[name])
         return True
 
-    def write(self, name, payload):
+    def write(self, name, payload, tag=None):
         before = b"".join(payload)
         self._call("write")
         if self._fault_in("write") == "full":
             raise OSError("the simulated storage is full")
         self.on_write(name, before)
-        self.entries[name] = b"".join(payload)
+        self.entries[name], self.tags[name] = b"".join(payload), tag
         self.on_write(name, self.entries[name])
         if self._capacity and len(self.entries) > self._capacity:
             del self.entries[self._rng.choice(list(self.entries))]

@@ -34,7 +34,14 @@ class Label(NamedTuple):
 
 def contents_of(request, group, num_tokens):
     prompt = request.prompt_token_ids[:num_tokens]
-    return hash((group, len(request.cache_salt or ""), *prompt, *[SAMPLED_TOKEN] * (num_tokens - len(prompt))))
+    return hash(
+        (
+            group,
+            int.from_bytes((request.cache_salt or "").encode(), "big"),
+            *prompt,
+            *[SAMPLED_TOKEN] * (num_tokens - len(prompt)),
+        )
+    )
 
 
 class LateTransfers:

@@ -1,4 +1,4 @@
-"""compat.py lists the private upstream names that the adapters use: all of them, and none that has gone."""
+"""private_names.py lists the private upstream names that the adapters use: all of them, and none that has gone."""
 
 import ast
 import inspect
@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 from rigs.harness import LINE
-from vllm_ascend_cache.adapters import compat
+from vllm_ascend_cache.adapters import private_names
 
-ADAPTERS = Path(compat.__file__).parent
-LISTED = [(one.owner, name) for one in compat.PRIVATE_NAMES if LINE in one.lines for name in one.names.split()]
+ADAPTERS = Path(private_names.__file__).parent
+LISTED = [(one.owner, name) for one in private_names.PRIVATE_NAMES if LINE in one.lines for name in one.names.split()]
 
 
 def is_private(name):
@@ -46,7 +46,7 @@ def test_a_private_name_still_exists(owner, name):
 
 def test_the_adapters_use_no_private_name_that_is_not_listed():
     used = {name: path.name for path in ADAPTERS.rglob("*.py") for name in foreign_private_names(path)}
-    listed = {name for one in compat.PRIVATE_NAMES for name in one.names.split()}
+    listed = {name for one in private_names.PRIVATE_NAMES for name in one.names.split()}
     assert len(used) > 20
     assert {name: file for name, file in used.items() if name not in listed} == {}
 

@@ -5,6 +5,7 @@ import re
 import subprocess
 from importlib import metadata
 from pathlib import Path
+from unittest.mock import ANY
 
 import pytest
 
@@ -204,12 +205,12 @@ def test_the_command_works_on_a_cluster_and_leaves_other_keys(nodes, capsys):
     store.clear()
     publish(url, chain("command", 20))
     store.nodes.client_for("foreign").set("foreign", "mine")
-    assert command(capsys, "stats", url) == (0, {"entries": 20, "bytes": 20 * 8192})
+    assert command(capsys, "stats", url) == (0, {"entries": 20, "bytes": 20 * 8192, "namespaces": [ANY]})
     DAMAGE["changed"](nodes[2].client, nodes[2].blocks()[0])
     status, report = command(capsys, "verify", url)
     assert (status, report["entries"], len(report["damaged"])) == (1, 20, 1)
     assert command(capsys, "clear", url) == (0, {"entries": 19, "bytes": 19 * 8192})
-    assert [key for node in nodes for key in node.client.scan_iter()] == [b"foreign"]
+    assert [key for node in nodes for key in node.client.scan_iter() if b":epoch:" not in key] == [b"foreign"]
 
 
 def documented_acl():
@@ -237,11 +238,28 @@ def test_an_acl_user_needs_only_the_documented_permissions(request, place, caplo
     publish(url, hashes := chain(place, 6))
     with engine(url) as one:
         assert one.serve(hashes) == 6 and one.tiers.reset()
+        wait_until(lambda: not any(node.blocks() for node in running))
+        assert one.serve(hashes) == 0
     assert not caplog.text
-    allow(*for_the_command)
-    assert command(capsys, "stats", url) == (0, {"entries": 6, "bytes": 6 * 8192})
+    for has_times in (False, True):
+        status, report = command(capsys, "stats", url)
+        assert (status, report["entries"], bool(report["namespaces"][0]["last_used"])) == (0, 6, has_times)
+        allow(*for_the_command)
+    assert command(capsys, "clear", url, "--salt", "s") == (0, {"entries": 0, "bytes": 0, "unattributed": 6})
     assert command(capsys, "verify", url) == (0, {"entries": 6, "damaged": []})
     assert command(capsys, "clear", url) == (0, {"entries": 6, "bytes": 6 * 8192})
+
+
+def test_a_user_that_may_not_scan_can_still_reset_and_is_told_of_the_bytes(server, caplog):
+    server.client.execute_command("ACL", "SETUSER", "kv", "on", f">{SECRET}", *documented_acl()[0], "-scan")
+    with engine(server.url.replace("//", f"//kv:{IN_URL}@")) as one:
+        one.serve(A)
+        one.settle()
+        assert one.tiers.reset()
+        wait_until(lambda: "store clear --stale" in caplog.text)
+        assert one.serve(A) == 0
+        one.settle()
+    assert len(server.blocks()) == 12
 
 
 @pytest.mark.parametrize("credentials", ["", f":{IN_URL}x@", f"nobody:{IN_URL}@", f"blind:{IN_URL}@"])

@@ -1,7 +1,6 @@
-"""The private upstream names that we rely on, and the names that differ between release lines.
+"""The upstream names that differ between release lines.
 
-Nothing here has a default: a rename upstream must fail, not change what we do. tests/e2e/test_compat.py checks
-`PRIVATE_NAMES` against each line's source, and that the adapters use no private name besides these.
+Nothing here has a default: a rename upstream must fail, not change what we do.
 """
 
 from __future__ import annotations
@@ -9,7 +8,9 @@ from __future__ import annotations
 from collections.abc import Collection
 from copy import copy
 from functools import cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from importlib import import_module
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from vllm_ascend_cache.adapters import versions
 
@@ -26,85 +27,6 @@ if TYPE_CHECKING:
     from vllm.v1.core.single_type_kv_cache_manager import SingleTypeKVCacheManager
     from vllm.v1.request import Request
     from vllm_ascend._310p.worker_310p import NPUWorker310
-
-
-class Private(NamedTuple):
-    """Methods that we call, wrap or override, and attributes that we read, of one class."""
-
-    owner: str
-    names: str
-    lines: tuple[str, ...] = versions.LINES
-
-
-_OFFLOADING = "vllm.distributed.kv_transfer.kv_connector.v1.offloading"
-_SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
-_ONLY_0_23, _OLD, _FROM_0_30, _NEW = ("0.23",), ("0.23", "0.30"), ("0.30", "0.35"), ("0.35",)
-
-PRIVATE_NAMES = (
-    Private("vllm.config:ParallelConfig", "_api_process_count _api_process_rank"),
-    Private("vllm.config:VllmConfig", "_resolve_mm_embedding_inputs", _FROM_0_30),
-    Private("vllm.config:ModelConfig", "_model_info", _FROM_0_30),
-    Private("vllm.v1.engine.core:EngineCoreProc", "_handle_shutdown _handle_client_request _send_engine_dead"),
-    Private("vllm.v1.engine.utils:CoreEngineProcManager", "_finalizer"),
-    Private("vllm.entrypoints.openai.dp_supervisor:DPSupervisor", "_shutdown_children", _ONLY_0_23),
-    Private("vllm.entrypoints.launchers.dp_supervisor:DPSupervisor", "_shutdown_children", _FROM_0_30),
-    Private("vllm.v1.engine.input_processor:InputProcessor", "_validate_params _validate_model_input"),
-    Private("vllm.entrypoints.openai.responses.serving:OpenAIServingResponses", "_generate_with_builtin_tools"),
-    Private("vllm.renderers.base:BaseRenderer", "_process_multimodal _process_tokens _process_tokens_async"),
-    Private("vllm.v1.structured_output:StructuredOutputManager", "_create_grammar", _ONLY_0_23),
-    Private(_SCHEDULER, "_free_request _preempt_request _inflight_prefills _update_from_kv_xfer_finished"),
-    Private(_SCHEDULER, "_mamba_block_aligned_split"),
-    Private(
-        _SCHEDULER,
-        "_is_blocked_waiting_status _select_waiting_queue_for_scheduling _try_promote_blocked_waiting_request "
-        "_update_request_as_session",
-        _OLD,
-    ),
-    Private(
-        _SCHEDULER, "_handle_blocked_waiting_request _kv_transfer_req_ids _set_kv_fetch_stage _unreserve_parked", _NEW
-    ),
-    Private("vllm_ascend.patch.platform.patch_balance_schedule:BalanceScheduler", "_disable_preemption", _ONLY_0_23),
-    Private("vllm.v1.core.block_pool:BlockPool", "_maybe_evict_cached_block"),
-    Private("vllm.distributed.kv_events:ZmqEventPublisher", "_endpoint _pub"),
-    Private("vllm.v1.core:kv_cache_utils", "_gen_mm_extra_hash_keys"),
-    Private(
-        "vllm.v1.core.single_type_kv_cache_manager:SingleTypeKVCacheManager", "_max_admission_blocks_per_request", _OLD
-    ),
-    Private(f"{_OFFLOADING}_connector:OffloadingConnector", "_kv_cache_config _vllm_config"),
-    Private(f"{_OFFLOADING}.scheduler:OffloadingConnectorScheduler", "_jobs", _OLD),
-    Private(f"{_OFFLOADING}.scheduler:OffloadingConnectorScheduler", "_job_statuses", _NEW),
-    Private(f"{_OFFLOADING}.worker:OffloadingConnectorWorker", "_register_handlers", _ONLY_0_23),
-    Private(f"{_OFFLOADING}.worker:OffloadingConnectorWorker", "_init_worker", _FROM_0_30),
-    Private("vllm.model_executor.model_loader:DefaultModelLoader", "_prepare_weights"),
-    Private("vllm.lora.worker_manager:WorkerLoRAManager", "_load_adapter"),
-    Private("vllm.lora.punica_wrapper.punica_base:PunicaWrapperBase", "_sampler_indices"),
-    Private(
-        "vllm_ascend._310p.model_runner_310p:NPUModelRunner310",
-        "_execute_mm_encoder _get_prompt_logprobs_dict _positions_np_buf _prepare_inputs _sample _update_states "
-        "_update_states_after_model_execute _update_streaming_request",
-        _OLD,
-    ),
-    Private(
-        "vllm_ascend._310p.worker_310p:NPUWorker310",
-        "_create_model_runner _scale_kv_cache_memory_for_multi_group",
-        _FROM_0_30,
-    ),
-    Private(
-        "vllm_ascend._310p.worker.v2.model_runner:NPUModelRunner310V2",
-        "_dummy_sampler_run _remove_request _validate_config",
-        _NEW,
-    ),
-    Private(
-        "vllm_ascend._310p.worker.v2.sampler:Ascend310PSampler",
-        "_source_generators",
-        _NEW,
-    ),
-    Private(
-        "vllm_ascend._310p.worker.v2.rejection_sampler:RejectionSampler310V2",
-        "_copy_event _copy_pending _packed_cpu _pending_num_reqs",
-        _NEW,
-    ),
-)
 
 
 @cache
@@ -128,6 +50,22 @@ def api_process(config: ParallelConfig) -> tuple[int, int]:
 
 def supervisor_module() -> str:
     return f"vllm.entrypoints.{'openai' if is_0_23() else 'launchers'}.dp_supervisor"
+
+
+def tokens_server() -> ModuleType:
+    """That of /inference/v1/generate."""
+    return import_module(f"vllm.entrypoints.{'serve.disagg' if is_0_23() else 'scale_out.token_in_token_out'}.serving")
+
+
+def chat_renderer() -> type:
+    if is_0_23():
+        return import_module("vllm.entrypoints.serve.render.serving").OpenAIServingRender
+    return import_module("vllm.renderers.online_renderer").OnlineRenderer
+
+
+def offline_mixin() -> type:
+    module = "offline_utils" if is_before_0_35() else "common.offline"
+    return import_module(f"vllm.entrypoints.{module}").OfflineInferenceMixin
 
 
 def takes_media(config: ModelConfig) -> bool:
@@ -263,12 +201,18 @@ def skips_external_kv(request: Request) -> bool:
     return request.skip_reading_prefix_cache if is_before_0_35() else request.skip_reading_external_kv
 
 
+def field_that_skips_caches() -> tuple[str, object]:
+    """A request's attribute, and the value with which it reads neither the device's cache nor the tiers."""
+    return ("skip_reading_prefix_cache", True) if is_before_0_35() else ("prefix_cache_hit_limit", 0)
+
+
 def stop_reading_prefix_cache(request: Request) -> None:
-    """On the device and in the tiers."""
-    if is_before_0_35():
-        request.skip_reading_prefix_cache = True
-    else:
-        request.prefix_cache_hit_limit = 0
+    setattr(request, *field_that_skips_caches())
+
+
+def device_lookups() -> tuple[str, ...]:
+    """The methods of a KV cache manager that find a request's hit."""
+    return ("get_computed_blocks",) if is_0_23() else ("get_computed_blocks", "get_computed_blocks_for_connector")
 
 
 def forget_restore(scheduler: Scheduler, request: Request) -> None:

@@ -13,7 +13,7 @@ from vllm_ascend_cache.eviction import MAX_PRIORITY
 
 # vLLM cannot send a larger integer to its engine.
 _LONGEST_TTL = 2**63 - 1
-_OPTIONS = ("cache_priority", "cache_ttl")
+_OPTIONS = ("cache_priority", "cache_ttl", "cache_store", "cache_from")
 _MOST_WARNINGS_A_MINUTE = 10
 
 

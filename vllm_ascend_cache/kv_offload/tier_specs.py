@@ -36,7 +36,7 @@ def open_all(options: Settings) -> list[TierSpec]:
     """The nearest first. Touches no storage."""
     found = []
     if options.disk_dir:
-        disk = DiskStore(options.disk_dir, options.disk_size)
+        disk = DiskStore(options.disk_dir, options.disk_size, options.priority_share)
         found.append(TierSpec(DISK, disk, options.disk_size, options.disk_write_rate))
     if options.store_url:
         found.append(TierSpec(STORE, open_url(options.store_url.get_secret_value(), options)))

@@ -1,6 +1,5 @@
 """A directory of entries under one budget, for any number of engines."""
 
-import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -9,14 +8,15 @@ from pathlib import Path
 
 import numpy as np
 
-from vllm_ascend_cache.storage.base import Usage
-from vllm_ascend_cache.storage.disk_files import EntryFiles, on_disk, stats
+from vllm_ascend_cache.storage.base import Entry, Usage
+from vllm_ascend_cache.storage.disk_files import EntryFiles, headers, on_disk, stats
 from vllm_ascend_cache.storage.disk_index import transaction
+from vllm_ascend_cache.storage.disk_records import RecordFiles
 from vllm_ascend_cache.storage.disk_upkeep import Upkeep
 from vllm_ascend_cache.storage.epochs import new_epoch
+from vllm_ascend_cache.storage.erasures import Erasures
 from vllm_ascend_cache.storage.file_io import READ_BYTES, fill
 from vllm_ascend_cache.storage.format import (
-    EPOCH_BYTES,
     HEADER_BYTES,
     VERSION,
     Damaged,
@@ -24,9 +24,11 @@ from vllm_ascend_cache.storage.format import (
     Uncheckable,
     header_for,
     parse,
+    parse_if_whole,
     verify,
     verify_is,
 )
+from vllm_ascend_cache.storage.tags import Tag
 
 SUBDIRECTORY = f"vllm-ascend-cache-v{VERSION}"
 
@@ -40,9 +42,11 @@ class TooLarge(OSError):
 class DiskStore:
     """A `StorageBackend` in `directory`'s own subdirectory. It touches nothing else there."""
 
-    def __init__(self, directory: Path, budget: int | None = None) -> None:
+    def __init__(self, directory: Path, budget: int | None = None, priority_share: float = 0.5) -> None:
         self.root = directory.absolute() / SUBDIRECTORY
         self._budget = budget
+        self._priority_share = priority_share
+        self._records = RecordFiles(self.root)
         self._files = EntryFiles(self.root / "blocks")
         self._upkeep = Upkeep(self.root, self._files, budget)
 
@@ -64,40 +68,62 @@ class DiskStore:
             return epoch
         self.create()
         with transaction(self.root):
-            return self.find_epoch(namespace) or self._write_epoch(namespace, new_epoch())
+            return self.find_epoch(namespace) or self._records.write_epoch(namespace, new_epoch())
 
     def find_epoch(self, namespace: bytes) -> bytes | None:
-        with suppress(FileNotFoundError), self._epoch_path(namespace).open("rb") as file:
-            if len(epoch := file.read(EPOCH_BYTES + 1)) == EPOCH_BYTES:
-                return epoch
-        return None
+        return self._records.epoch(namespace)
 
     def renew_epoch(self, namespace: bytes, reset_time: int = 0) -> None:
         self.create()
         try:
             with transaction(self.root):
-                self._write_epoch(namespace, new_epoch(reset_time))
+                self._records.write_epoch(namespace, new_epoch(reset_time))
         except OSError:
             # A deletion works on a full disk too.
-            self._epoch_path(namespace).unlink(missing_ok=True)
+            self._records.remove_epoch(namespace)
             if reset_time:
                 raise
         finally:
-            _sync(self.root / "epochs")
+            self._records.sync_epochs()
         with suppress(OSError), transaction(self.root) as index:
             index.demote(namespace[:_OWNER_BYTES])
+
+    def erasures(self) -> Erasures:
+        return self._records.erasures()
+
+    def add_erasures(self, erasures: Erasures) -> None:
+        self.create()
+        with transaction(self.root):
+            self._records.write_erasures(self.erasures().merged_with(erasures))
+
+    def name_model(self, namespace: bytes, names: list[str]) -> None:
+        if not set(names) <= set(self._records.model(namespace).names):
+            self.create()
+            with transaction(self.root):
+                self._records.write_model(namespace, self._records.model(namespace).with_names(names))
+
+    def models(self) -> dict[bytes, list[str]]:
+        return {namespace: self._records.model(namespace).names for namespace in self._records.namespaces()}
 
     def contains(self, identities: Sequence[StorageKey]) -> list[bool]:
         return [self._files.exists(identity.name) for identity in identities]
 
     def refresh(self, identities: Sequence[StorageKey]) -> list[bool]:
-        found, now = self.contains(identities), time.time()
-        # A little older towards the tail, which is useless without the head.
-        times = {one.name: now - 1e-6 * position for position, one in enumerate(identities) if found[position]}
-        if times:
+        found = self.contains(identities)
+        if positions := {one.name: position for position, one in enumerate(identities) if found[position]}:
             with transaction(self.root) as index:
-                index.touch(times)
+                index.touch(positions, time.time())
         return found
+
+    def prioritize(self, identities: Sequence[StorageKey], priority: int, ttl: float) -> None:
+        positions, now = {one.name: position for position, one in enumerate(identities)}, time.time()
+        with transaction(self.root) as index:
+            priorities = index.priorities()
+            priorities.expire(now)
+            priorities.grant(positions, priority, now + ttl)
+            index.touch(positions, now)
+            if self._budget is not None:
+                priorities.limit_to(self._priority_share * self._budget)
 
     def read_into(self, identity: StorageKey, payload: Sequence[memoryview]) -> bool:
         with suppress(FileNotFoundError), self._files.reading(identity.name) as (descriptor, header, size):
@@ -118,9 +144,9 @@ class DiskStore:
             return payload
         return None
 
-    def write(self, identity: StorageKey, payload: Sequence[memoryview]) -> list[str]:
+    def write(self, identity: StorageKey, payload: Sequence[memoryview], tag: Tag | None = None) -> list[str]:
         """Returns the names of the entries that made way."""
-        name, header = identity.name, header_for(identity, payload)
+        name, header = identity.name, header_for(identity, payload, tag)
         size = on_disk(len(header) + sum(map(len, payload)))
         if self._budget is not None and size > self._budget:
             raise TooLarge(f"a block takes {size} bytes, and the whole budget is {self._budget}")
@@ -129,7 +155,7 @@ class DiskStore:
         while not has_row:
             with transaction(self.root) as index:
                 if self._files.exists(name):
-                    index.touch({name: time.time()})
+                    index.touch({name: 0}, time.time())
                     return evicted
                 index.remove([name])
                 if has_row := self._upkeep.evict(index, size, evicted):
@@ -149,6 +175,24 @@ class DiskStore:
 
     def close(self) -> None:
         pass
+
+    def scan(self, with_times: bool = False) -> Iterator[list[Entry]]:
+        """Unfinished files too, since they hold KV."""
+        for first in range(256):
+            files, times = self._files.starting_with(first, parts=True), {}
+            if files and with_times:
+                # A directory that cannot be written has only its files' times.
+                with suppress(OSError), transaction(self.root) as index:
+                    times = index.times_from(first)
+            yield [
+                Entry(name, parse_if_whole(header), on_disk(stat.st_size), times.get(name) or stat.st_mtime)
+                for name, header, stat in headers(files)
+            ]
+
+    def remove(self, names: Sequence[str]) -> None:
+        if names:
+            with transaction(self.root) as index:
+                self._upkeep.remove(index, names)
 
     def usage(self) -> Usage:
         """From the files themselves, so it needs no lock and works on a read-only directory."""
@@ -177,26 +221,7 @@ class DiskStore:
         for first in range(256):
             with transaction(self.root) as index:
                 files = stats(self._files.starting_with(first, parts=True))
-                self._upkeep.remove(index, files.keys() | index.names_from(first))
+                self._upkeep.remove(index, files.keys() | index.times_from(first).keys())
             num_entries += len(files)
             num_bytes += sum(on_disk(stat.st_size) for stat in files.values())
         return Usage(num_entries, num_bytes)
-
-    def _epoch_path(self, namespace: bytes) -> Path:
-        return self.root / "epochs" / namespace.hex()
-
-    def _write_epoch(self, namespace: bytes, epoch: bytes) -> bytes:
-        """Under the lock."""
-        part = self._epoch_path(namespace).with_suffix(".part")
-        with open(os.open(part, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
-            file.write(epoch)
-        part.replace(self._epoch_path(namespace))
-        return epoch
-
-
-def _sync(directory: Path) -> None:
-    descriptor = os.open(directory, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -89,5 +89,12 @@ def stats(files: dict[str, os.DirEntry[str]]) -> dict[str, os.stat_result]:
     return found
 
 
+def headers(files: dict[str, os.DirEntry[str]]) -> Iterator[tuple[str, bytes, os.stat_result]]:
+    """Of those that are still there."""
+    for name, file in files.items():
+        with suppress(FileNotFoundError), open(file, "rb", buffering=0) as opened:
+            yield name, opened.read(HEADER_BYTES), os.fstat(opened.fileno())
+
+
 def on_disk(size: int) -> int:
     return size + -size % PAGE

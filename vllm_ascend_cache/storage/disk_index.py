@@ -7,11 +7,12 @@ files take no more room than the rows say.
 import fcntl
 import os
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
 
 from vllm_ascend_cache.storage.base import Usage
+from vllm_ascend_cache.storage.disk_priorities import STEP, Priorities
 
 _SCHEMA = """
 BEGIN;
@@ -26,6 +27,12 @@ COMMIT;
 """
 # The first release lacks this table. It keeps one boot id in `totals`, and would rescan if we changed that.
 _BOOTS = "CREATE TABLE IF NOT EXISTS boots (id TEXT PRIMARY KEY) WITHOUT ROWID"
+# A little older towards a prefix's tail, which is useless without the head. A priority leaves a time fewer digits.
+_TOUCH = f"""
+UPDATE entries SET used = CASE WHEN used < {STEP} THEN :now - 1e-6 * :position
+    ELSE CAST(used / {STEP} AS INTEGER) * {STEP} + :now - 1e-4 * :position END
+WHERE name = :name
+"""
 
 
 class Index:
@@ -58,9 +65,13 @@ class Index:
     def remove(self, names: Iterable[str]) -> None:
         self._database.executemany("DELETE FROM entries WHERE name = ?", ((bytes.fromhex(name),) for name in names))
 
-    def touch(self, times: dict[str, float]) -> None:
-        rows = ((used, bytes.fromhex(name)) for name, used in times.items())
-        self._database.executemany("UPDATE entries SET used = ? WHERE name = ?", rows)
+    def touch(self, positions: Mapping[str, int], now: float) -> None:
+        """`positions` are those in a prefix."""
+        rows = ({"name": bytes.fromhex(name), "position": at, "now": now} for name, at in positions.items())
+        self._database.executemany(_TOUCH, rows)
+
+    def priorities(self) -> Priorities:
+        return Priorities(self._database)
 
     def demote(self, owner: bytes) -> None:
         self._database.execute("UPDATE entries SET used = 0 WHERE owner = ?", (owner,))
@@ -72,12 +83,11 @@ class Index:
         rows = self._database.execute("SELECT name, size FROM entries ORDER BY used LIMIT ?", (count,))
         return [(name.hex(), size) for name, size in rows]
 
-    def names_from(self, first_byte: int) -> set[str]:
+    def times_from(self, first_byte: int) -> dict[str, float]:
+        """The last use of each entry whose name starts with this byte. 0 after `demote`."""
         bounds = (bytes([first_byte]), bytes([first_byte]) + b"\xff" * 32)
-        return {
-            row[0].hex()
-            for row in self._database.execute("SELECT name FROM entries WHERE name BETWEEN ? AND ?", bounds)
-        }
+        rows = self._database.execute("SELECT name, used FROM entries WHERE name BETWEEN ? AND ?", bounds)
+        return {name.hex(): used % STEP for name, used in rows}
 
 
 @contextmanager

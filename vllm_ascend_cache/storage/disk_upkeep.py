@@ -1,5 +1,6 @@
 """Keeps a directory's index and its files in agreement, and within the budget."""
 
+import time
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
@@ -24,7 +25,7 @@ class Upkeep:
                 return
         for first in range(256):
             with transaction(self._root) as index:
-                files, known = self._files.starting_with(first, parts=True), index.names_from(first)
+                files, known = self._files.starting_with(first, parts=True), index.times_from(first).keys()
                 index.remove(known - files.keys())
                 new = stats({name: file for name, file in files.items() if name not in known})
                 index.add((name, b"", on_disk(stat.st_size), stat.st_mtime) for name, stat in new.items())
@@ -34,6 +35,8 @@ class Upkeep:
     def evict(self, index: Index, room: int, evicted: list[str]) -> bool:
         """Remove at most a batch of entries, so that other engines get their turn. True once `room` bytes fit."""
         excess = 0 if self._budget is None else index.usage().num_bytes + room - self._budget
+        if excess > 0:
+            index.priorities().expire(time.time())
         victims = []
         for name, size in index.oldest(_BATCH) if excess > 0 else ():
             if excess > 0:

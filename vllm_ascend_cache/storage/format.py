@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 from blake3 import blake3
 
+from vllm_ascend_cache.storage.tags import TENANT_BYTES, TIME_BYTES, Tag
+
 VERSION = 1
 # A whole page, so that the payload is aligned.
 HEADER_BYTES = 4096
@@ -20,6 +22,10 @@ _MAGIC = b"VACBLOCK"
 _CHECKSUM_BYTES = 32
 _FIELDS = struct.Struct(f"<8sIHHQ{NAMESPACE_BYTES}s{EPOCH_BYTES}s")
 _CHECKED_BYTES = HEADER_BYTES - _CHECKSUM_BYTES
+# At the end of what the first release takes for padding.
+_TAG_MAGIC = b"VACT"
+_TAG = struct.Struct(f"4s{TENANT_BYTES}s{TIME_BYTES}s6x")
+_TAG_OFFSET = _CHECKED_BYTES - _TAG.size
 
 
 class Damaged(Exception):
@@ -47,12 +53,14 @@ class Header(NamedTuple):
     identity: StorageKey
     payload_bytes: int
     checksum: int
+    tag: Tag | None = None
 
 
-def header_for(identity: StorageKey, payload: Sequence[memoryview]) -> bytes:
+def header_for(identity: StorageKey, payload: Sequence[memoryview], tag: Tag | None = None) -> bytes:
     size = sum(map(len, payload))
     fields = _FIELDS.pack(_MAGIC, VERSION, len(identity.key), CHECKSUM, size, identity.namespace, identity.epoch)
-    checked = (fields + identity.key).ljust(_CHECKED_BYTES, b"\0")
+    ending = _TAG.pack(_TAG_MAGIC, tag.tenant, tag.erased_at.to_bytes(TIME_BYTES, "big")) if tag else b""
+    checked = (fields + identity.key).ljust(_CHECKED_BYTES - len(ending), b"\0") + ending
     return checked + _checksum(CHECKSUM, checked, payload)[0]
 
 
@@ -69,14 +77,22 @@ def parse(header: bytes) -> Header:
         raise Damaged(f"it claims a checksum of kind {checksum}")
     if _FIELDS.size + key_bytes > _CHECKED_BYTES:
         raise Damaged("its key overruns its header")
-    return Header(
-        StorageKey(namespace, epoch, header[_FIELDS.size : _FIELDS.size + key_bytes]), payload_bytes, checksum
-    )
+    tag_magic, tenant, erased_at = _TAG.unpack_from(header, _TAG_OFFSET)
+    tag = Tag(tenant, int.from_bytes(erased_at, "big")) if tag_magic == _TAG_MAGIC else None
+    identity = StorageKey(namespace, epoch, header[_FIELDS.size : _FIELDS.size + key_bytes])
+    return Header(identity, payload_bytes, checksum, tag)
+
+
+def parse_if_whole(header: bytes) -> Header | None:
+    try:
+        return parse(header)
+    except Damaged:
+        return None
 
 
 def verify(name: str, header: bytes, payload: Iterable[memoryview | bytes]) -> StorageKey:
     """Check an entry that was found under `name`. `payload` is read once, in order."""
-    identity, payload_bytes, kind = parse(header)
+    identity, payload_bytes, kind, _ = parse(header)
     if identity.name != name:
         raise Damaged("it holds another block than its name says")
     digest, size = _checksum(kind, header[:_CHECKED_BYTES], payload)

@@ -5,37 +5,38 @@ a few at a time, so that no command nears the server's limits on a value or on a
 """
 
 import secrets
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
-from functools import partial
+from functools import cache, partial
+from itertools import groupby, islice
+from operator import itemgetter
 from typing import Any
 
-from valkey import Valkey, exceptions
+from valkey import exceptions
 
-from vllm_ascend_cache.storage.base import Usage
-from vllm_ascend_cache.storage.epochs import new_epoch
+from vllm_ascend_cache.storage.base import Entry, Usage
 from vllm_ascend_cache.storage.format import (
-    EPOCH_BYTES,
     HEADER_BYTES,
-    VERSION,
     Damaged,
     StorageKey,
     header_for,
-    parse,
+    parse_if_whole,
     verify,
     verify_is,
 )
+from vllm_ascend_cache.storage.tags import Tag
 from vllm_ascend_cache.storage.valkey_direct import Unexpected, receive
-from vllm_ascend_cache.storage.valkey_nodes import NO_SENTINEL, Nodes, Refused
-
-PREFIX = f"vllm-ascend-cache:v{VERSION}:"
+from vllm_ascend_cache.storage.valkey_nodes import NO_SENTINEL, Refused
+from vllm_ascend_cache.storage.valkey_records import PREFIX, RecordKeys, epoch_key
 
 # Half of the least that `proto-max-bulk-len` can be set to.
 _PART_BYTES = 512 << 10
 _PARTS_PER_COMMAND = 8
 # What a writer that is killed leaves behind is gone after this long.
 _UNFINISHED_SECONDS = 60
+_KEYS_PER_BATCH = 256
 _BLOCKS = f"{PREFIX}block:"
 
 
@@ -43,13 +44,8 @@ class _Gone(Exception):
     """The entry is absent, or was evicted while it was being read."""
 
 
-class ValkeyStore:
+class ValkeyStore(RecordKeys):
     """A `StorageBackend` in the keys that begin with `PREFIX`. It touches no others."""
-
-    def __init__(self, url: str, timeout: float, ttl: int) -> None:
-        self.nodes = Nodes(url, timeout)
-        self._ttl = ttl
-        self._guarded = self.nodes.translating_errors
 
     def maintain(self) -> None:
         """Succeeds only if every primary answers, and we may use our keys."""
@@ -76,39 +72,16 @@ class ValkeyStore:
             return "has maxmemory-policy noeviction, so once full it takes no new blocks; use volatile-lru"
         return None
 
-    def epoch(self, namespace: bytes) -> bytes:
-        key = _epoch_key(namespace)
-        with self._guarded():
-            client = self.nodes.client_for(key)
-            while not (epoch := client.get(key)) or len(epoch) != EPOCH_BYTES:
-                if epoch is not None:
-                    client.delete(key)
-                client.set(key, new_epoch(), ex=self._ttl, nx=True)
-            return epoch
-
-    def find_epoch(self, namespace: bytes) -> bytes | None:
-        with self._guarded():
-            epoch = self.nodes.client_for(key := _epoch_key(namespace)).get(key)
-        return epoch if epoch and len(epoch) == EPOCH_BYTES else None
-
-    def renew_epoch(self, namespace: bytes, reset_time: int = 0) -> None:
-        """The old entries expire, or are evicted first."""
-        with self._guarded():
-            client = self.nodes.client_for(key := _epoch_key(namespace))
-            try:
-                client.set(key, new_epoch(reset_time), ex=self._ttl)
-            except exceptions.ResponseError:
-                # A deletion works on a server that is out of memory too.
-                client.delete(key)
-                raise
-
     def contains(self, identities: Sequence[StorageKey]) -> list[bool]:
         return self._for_each([_key(one.name) for one in identities], lambda batch, key: batch.exists(key))
 
     def refresh(self, identities: Sequence[StorageKey]) -> list[bool]:
         # The tail first, so that the head outlives it; and the epoch outlives them all.
-        keys = [*(_key(one.name) for one in reversed(identities)), _epoch_key(identities[0].namespace)]
+        keys = [*(_key(one.name) for one in reversed(identities)), epoch_key(identities[0].namespace)]
         return self._for_each(keys, lambda batch, key: batch.expire(key, self._ttl))[-2::-1]
+
+    def prioritize(self, identities: Sequence[StorageKey], priority: int, ttl: float) -> None:
+        """The server's own policy evicts."""
 
     def read_into(self, identity: StorageKey, payload: Sequence[memoryview]) -> bool:
         key, header = _key(identity.name), memoryview(bytearray(HEADER_BYTES))
@@ -123,11 +96,11 @@ class ValkeyStore:
 
         return self._read(identity.name, check)
 
-    def write(self, identity: StorageKey, payload: Sequence[memoryview]) -> None:
+    def write(self, identity: StorageKey, payload: Sequence[memoryview], tag: Tag | None = None) -> None:
         key = _key(identity.name)
         # The braces put both keys in one slot, as RENAME requires.
         unfinished = f"{PREFIX}part:{{{identity.name}}}:{secrets.token_hex(8)}"
-        batches = _batches(memoryview(header_for(identity, payload)), payload)
+        batches = _batches(memoryview(header_for(identity, payload, tag)), payload)
         with self._guarded():
             client = self.nodes.client_for(key)
             try:
@@ -150,15 +123,29 @@ class ValkeyStore:
     def close(self) -> None:
         self.nodes.close()
 
+    def scan(self, with_times: bool = False) -> Iterator[list[Entry]]:
+        """An entry's last use follows from the time that it has left to live."""
+        ttl_of = cache(lambda namespace: self._model(namespace).ttl or self._ttl)
+        for name_headers_lives in self._headers(with_times):
+            entries, now = [], time.time()
+            for name, field, seconds_left in name_headers_lives:
+                header = parse_if_whole(field)
+                ttl = header and seconds_left is not None and ttl_of(header.identity.namespace)
+                last_used = min(now, now - ttl + seconds_left) if ttl and seconds_left is not None else None
+                entries.append(Entry(name, header, HEADER_BYTES + header.payload_bytes if header else 0, last_used))
+            yield entries
+
+    def remove(self, names: Sequence[str]) -> None:
+        self._for_each(list(map(_key, names)), lambda batch, key: batch.unlink(key))
+
     def usage(self) -> Usage:
-        with self._guarded():
-            sizes = [size for client, key in self._scan(_BLOCKS) if (size := _size(client, key)) is not None]
+        sizes = [entry.num_bytes for entries in self.scan() for entry in entries]
         return Usage(len(sizes), sum(sizes))
 
     def verify(self) -> Iterator[tuple[str, str | None]]:
         with self._guarded():
             for _, key in self._scan(_BLOCKS):
-                name = key.removeprefix(_BLOCKS).strip("{}")
+                name = _name(key)
                 try:
                     if self._read(name, partial(verify, name)):
                         yield name, None
@@ -166,11 +153,29 @@ class ValkeyStore:
                     yield name, str(problem)
 
     def clear(self) -> Usage:
+        usage = self.usage()
         with self._guarded():
-            sizes = [_size(client, key) or 0 for client, key in self._scan(_BLOCKS)]
-            for client, key in self._scan(PREFIX):
-                client.unlink(key)
-        return Usage(len(sizes), sum(sizes))
+            keys = [key for _, key in self._scan(f"{PREFIX}[bp]")]
+        for start in range(0, len(keys), _KEYS_PER_BATCH):
+            self._for_each(keys[start : start + _KEYS_PER_BATCH], lambda batch, key: batch.unlink(key))
+        return usage
+
+    def _headers(self, with_times: bool) -> Iterator[list[tuple[str, bytes, int | None]]]:
+        """Each entry's name, header and seconds to live. The last is None for a user who may not ask."""
+        with self._guarded():
+            for client, pairs in groupby(self._scan(_BLOCKS), itemgetter(0)):
+                while keys := [key for _, key in islice(pairs, _KEYS_PER_BATCH)]:
+                    batch = client.pipeline(transaction=False)
+                    for key in keys:
+                        batch.hmget(key, ["header"])
+                    for key in keys if with_times else ():
+                        batch.ttl(key)
+                    replies = batch.execute(raise_on_error=False)
+                    lives = (one if isinstance(one, int) and one >= 0 else None for one in replies[len(keys) :])
+                    rows = (
+                        (_name(key), _header(one), next(lives, None)) for key, one in zip(keys, replies, strict=False)
+                    )
+                    yield [(name, header, life) for name, header, life in rows if header is not None]
 
     def _for_each(self, keys: Sequence[str], add_command: Callable[[Any, str], object]) -> list[bool]:
         """One command for each key, since one with several would cross slots; and one round trip for each node."""
@@ -200,12 +205,6 @@ class ValkeyStore:
                 raise
         return True
 
-    def _scan(self, prefix: str) -> Iterator[tuple[Valkey, str]]:
-        for client in self.nodes.primaries():
-            # SCAN may return a key more than once.
-            for key in set(client.scan_iter(f"{prefix}*", count=1000)):
-                yield client, key.decode(errors="replace")
-
 
 def _info(client: Any) -> dict[str, Any]:
     """Empty without the permission."""
@@ -219,8 +218,8 @@ def _key(name: str) -> str:
     return f"{_BLOCKS}{{{name}}}"
 
 
-def _epoch_key(namespace: bytes) -> str:
-    return f"{PREFIX}epoch:{namespace.hex()}"
+def _name(key: str) -> str:
+    return key.removeprefix(_BLOCKS).strip("{}")
 
 
 def _batches(header: memoryview, payload: Sequence[memoryview]) -> list[dict[str, memoryview]]:
@@ -250,16 +249,13 @@ def _fields(client: Any, key: str) -> Iterator[bytes]:
         yield from values
 
 
-def _size(client: Any, key: str) -> int | None:
-    try:
-        header = client.hget(key, "header")
-        return None if header is None else HEADER_BYTES + parse(header).payload_bytes
-    except Damaged:
-        return 0
-    except exceptions.ResponseError as error:
-        if "WRONGTYPE" in str(error):
-            return 0
-        raise
+def _header(reply: list[bytes | None] | Exception) -> bytes | None:
+    """None if the entry has gone."""
+    if not isinstance(reply, Exception):
+        return reply[0]
+    if "WRONGTYPE" in str(reply):
+        return b""
+    raise reply
 
 
 def _scatter(parts: Iterable[bytes], payload: Sequence[memoryview]) -> Iterator[bytes]:

@@ -93,10 +93,25 @@ def test_an_output_that_one_rank_has_lost_is_a_miss_on_both(engine):
     assert ask(engine, QUESTIONS[0])[0] == expected and counts.take() == (0, 1, 0)
 
 
-def _chat(llm, messages):
+def test_media_are_not_kept_for_a_request_that_stores_nothing(engine):
+    expected, private = uncached(engine, QUESTIONS[0]), {"extra_args": {"cache_store": 0}}
+    engine.run(_reset)
+    counts = Counts(engine)
+    assert ask(engine, QUESTIONS[0], **private)[0] == expected
+    engine.run(_chat, chat("Look", next(iter(as_users_send_them().values()))), private)
+    assert counts.take() == (2, 2, 0)
+    assert [engine.metric("vllm:mm_host_cache_bytes", cache=name) for name in ("processor", "encoder")] == [0, 0]
+    ask(engine, QUESTIONS[1])
+    flood(engine)
+    counts.take()
+    ask(engine, QUESTIONS[1], **private)
+    assert counts.take() == (0, 0, 1)
+
+
+def _chat(llm, messages, options=()):
     from vllm import SamplingParams
 
-    return llm.chat(messages, SamplingParams(**SEEDED), chat_template=TEMPLATE, use_tqdm=False)[0]
+    return llm.chat(messages, SamplingParams(**SEEDED | dict(options)), chat_template=TEMPLATE, use_tqdm=False)[0]
 
 
 def test_images_as_users_send_them_give_the_same_answer_cached(engine):

@@ -103,9 +103,9 @@ class Engine:
             assert self.tiers.runtime.now() < deadline, f"still false after {seconds} s"
             self.step()
 
-    def begin(self, hashes, scheduling_priority=0, **options):
+    def begin(self, hashes, scheduling_priority=0, tag=None, **options):
         session = RequestTierState(self.tiers, (scheduling_priority, next(self._arrivals)), **options)
-        session.final_hashes = hashes
+        session.final_hashes, session.tag = hashes, tag
         session.begin([], is_full_hit=False)
         return session
 

@@ -12,6 +12,7 @@ import sys
 import time
 from contextlib import closing, suppress
 from sqlite3 import connect
+from unittest.mock import ANY
 
 import psutil
 import pytest
@@ -210,7 +211,7 @@ def test_the_command_counts_verifies_and_clears_only_our_files(tmp_path, capsys)
     for path in foreign:
         path.write_text("mine")
 
-    assert command(capsys, "stats", tmp_path) == (0, {"entries": 4, "bytes": 4 * ENTRY})
+    assert command(capsys, "stats", tmp_path) == (0, {"entries": 4, "bytes": 4 * ENTRY, "namespaces": [ANY]})
     problems = [{"name": damaged.name, "problem": "its checksum does not match"}]
     assert command(capsys, "verify", tmp_path) == (1, {"entries": 4, "damaged": problems})
     assert command(capsys, "verify", store.root) == (0, {"entries": 3, "damaged": []})

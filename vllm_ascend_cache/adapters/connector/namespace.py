@@ -87,6 +87,13 @@ def processor_namespace(config: "VllmConfig", version: int) -> bytes:
     )
 
 
+def model_names(config: "VllmConfig") -> list[str]:
+    """As `store stats` shows them, and `store clear --model` takes them."""
+    model = config.model_config
+    names = dict.fromkeys([model.model, model.served_model_name])
+    return [name.encode(errors="replace").decode() for name in names if isinstance(name, str)]
+
+
 def namespace_of(parts: dict[str, str]) -> bytes:
     return blake3(_text(parts).encode()).digest()
 

@@ -13,7 +13,7 @@ from vllm_ascend_cache.adapters.connector.scheduler_side import SchedulerSide
 from vllm_ascend_cache.kv_offload.scheduler.prefetch_queue import Rank
 
 if TYPE_CHECKING:
-    from vllm_ascend_cache.adapters.scheduler.block_manager import BlockManagerMixin as _Scheduler
+    from vllm_ascend_cache.adapters.scheduler.cache_options import CacheOptionsMixin as _Scheduler
 else:
     _Scheduler = object
 
@@ -72,6 +72,11 @@ class TieredScheduler(_Scheduler):
         return self.tier_side.requests[request.request_id].num_known_blocks
 
     @override
+    def hits_in_tiers(self, request: Request) -> dict[str, int]:
+        state = self.tier_side.requests.get(request.request_id)
+        return dict.fromkeys(self.tier_side.tiers.names, 0) | (state.hits if state else {})
+
+    @override
     def checkpoints_placed(self, request: Request, block_hashes: set[bytes]) -> None:
         self.tier_side.requests[request.request_id].passing_states.checkpoints = block_hashes
 
@@ -87,6 +92,9 @@ class TieredScheduler(_Scheduler):
         self.check_weights()
         self.tier_side.tiers.poll()
         self._follow_invalidation()
+        for request in filter(None, map(self.requests.get, self.tier_side.follow_erasures())):
+            compat.stop_reading_prefix_cache(request)
+            self.invalidator.never_cache(request)
         self._have_right_of_way = [one for one in self._have_right_of_way if one.status is RequestStatus.PREEMPTED]
         self._last_rank_to_admit = min(map(self.tier_side.rank_of, self._have_right_of_way), default=None)
         step = super().schedule(*args, **kwargs)

@@ -11,6 +11,7 @@ from vllm_ascend_cache import settings
 from vllm_ascend_cache.adapters import compat, metrics, scheduler
 from vllm_ascend_cache.adapters.connector import namespace
 from vllm_ascend_cache.adapters.connector.worker_side import Rank
+from vllm_ascend_cache.adapters.scheduler.encoder_keys import rehash
 from vllm_ascend_cache.common.sizes import gib
 from vllm_ascend_cache.eviction import RetentionPolicy
 from vllm_ascend_cache.kv_offload import tier_specs
@@ -20,6 +21,7 @@ from vllm_ascend_cache.kv_offload.region import Region
 from vllm_ascend_cache.kv_offload.scheduler.manager import TierManager
 from vllm_ascend_cache.kv_offload.scheduler.request_state import RequestTierState
 from vllm_ascend_cache.storage.format import NAMESPACE_BYTES
+from vllm_ascend_cache.storage.tags import tenant_of
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -48,7 +50,9 @@ class SchedulerSide:
             partial(metrics.publisher, config),
             Runtime(),
             announcer.ledger if announcer else None,
+            namespace.model_names(config),
         )
+        self._erasures = self.tiers.erasures.latest
         self._announcer = announcer
         self.requests: dict[str, RequestTierState] = {}
         # Whether the workers must finish every copy before the next step.
@@ -64,8 +68,14 @@ class SchedulerSide:
     def add(self, request: "Request") -> None:
         rank = (request.priority if self._has_priorities else 0, next(self._arrivals))
         publishes = self._hand_off.is_prefill(request.kv_transfer_params)
-        state = RequestTierState(self.tiers, rank, *scheduler.priority_of(request, settings.current()), publishes)
+        priority, ttl = scheduler.priority_of(request, settings.current())
+        state = RequestTierState(self.tiers, rank, priority, ttl, publishes, scheduler.cache_use_of(request))
         state.answer_hashes = lambda: request.block_hashes[request.num_prompt_tokens // self.tiers.layout.block_size :]
+        state.tag = self.tiers.erasures.latest.tag_for(tenant_of(request.cache_salt))
+        if state.tag.erased_at:
+            # No earlier block has these hashes, on any device or in any tier, whether or not it has a tag.
+            request.cache_salt = f"{request.cache_salt}\0{state.tag.erased_at}"
+            rehash(request)
         if self._announcer:
             state.label_of = self._announcer.finder(request)
         self.requests[request.request_id] = state
@@ -75,6 +85,18 @@ class SchedulerSide:
 
     def bar(self, request: "Request") -> None:
         self.requests[request.request_id].bar()
+
+    def follow_erasures(self) -> list[str]:
+        """Returns the ids of the requests whose salt has been erased since they came. Their blocks are not kept."""
+        if (erasures := self.tiers.erasures.latest) is self._erasures:
+            return []
+        self._erasures = erasures
+        erased = [request_id for request_id, state in self.requests.items() if erasures.covers(state.tag)]
+        for request_id in erased:
+            self.requests[request_id].bar()
+        self.tiers.host.erase(erasures)
+        self.tiers.report_usage()
+        return erased
 
     def rank_of(self, request: "Request") -> tuple[int, int]:
         return self.requests[request.request_id].rank

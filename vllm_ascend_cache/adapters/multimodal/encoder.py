@@ -9,10 +9,12 @@ from vllm.distributed import get_tp_group
 from vllm.multimodal.inputs import MultiModalFeatureSpec
 
 from vllm_ascend_cache.adapters.multimodal import metrics_for, plan_of, prompt_embeds
+from vllm_ascend_cache.common import cache_use
 from vllm_ascend_cache.multimodal.in_memory import MemoryCache
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
+    from vllm.v1.core.sched.output import SchedulerOutput
     from vllm.v1.worker.gpu_model_runner import GPUModelRunner as _Runner
 else:
     _Runner = object
@@ -29,10 +31,18 @@ class EncoderCache:
         self._group = get_tp_group()
         self._device = device
         self._metrics = metrics_for(config, "encoder") if self._group.rank_in_group == 0 else None
+        # The ids of the requests with `cache_store: 0`.
+        self._not_storing: set[str] = set()
         ranks = self._group.world_size
         self.outputs: MemoryCache[torch.Tensor] = MemoryCache(
             budget, lambda output: ranks * output.nbytes, self._metrics
         )
+
+    def note_requests(self, step: "SchedulerOutput") -> None:
+        self._not_storing -= step.finished_req_ids
+        for request in step.scheduled_new_reqs:
+            if not cache_use.of(request.sampling_params and request.sampling_params.extra_args).stores:
+                self._not_storing.add(request.req_id)
 
     def run(
         self,
@@ -52,7 +62,8 @@ class EncoderCache:
 
         rest = {r: [i for i in indices if names[r, i].identifier not in found] for r, indices in scheduled.items()}
         result = encode({request: indices for request, indices in rest.items() if indices})
-        for name in wanted:
+        to_keep = {one.identifier for (request, _), one in names.items() if request not in self._not_storing}
+        for name in filter(to_keep.__contains__, wanted):
             if name not in found and isinstance(output := on_device.get(name), torch.Tensor):
                 self._keep(name, output)
         return result

@@ -40,7 +40,7 @@ def stock() -> _Stock:
 
 
 class _Request(threading.local):
-    context: tuple[VllmConfig, MediaIds] | None = None
+    context: tuple[VllmConfig, MediaIds, bool] | None = None
 
 
 _request = _Request()
@@ -51,9 +51,9 @@ def install() -> None:
 
 
 @contextmanager
-def exact(config: VllmConfig, ids: MediaIds) -> Iterator[None]:
+def exact(config: VllmConfig, ids: MediaIds, stores: bool = True) -> Iterator[None]:
     """For the request that this thread processes."""
-    _request.context = config, ids
+    _request.context = config, ids, stores
     try:
         yield
     finally:
@@ -64,7 +64,7 @@ def _exactly(stock_hashes: patches.Function) -> patches.Function:
     def get_mm_hashes(inputs: ProcessorInputs, model_id: str, *args: Any) -> dict[str, list[str]]:
         if _request.context is None:
             return stock_hashes(inputs, model_id, *args)
-        config, ids = _request.context
+        config, ids, stores = _request.context
         model = config.model_config
         # Then vLLM gives each item an id for this request alone.
         caches_nothing = not (
@@ -84,7 +84,8 @@ def _exactly(stock_hashes: patches.Function) -> patches.Function:
                 elif name is not None:
                     # The id only keeps this entry from other tenants. It may have come with other media before.
                     key = CLIENT_ID + digest(name, model_id, options, _contents(items, index))
-                    ids.remember(digest(name, options), key)
+                    if stores:
+                        ids.remember(digest(name, options), key)
                 elif are_plain and _is_plain(items, index):
                     (key,) = stock_hashes(_alone(inputs, modality, index), model_id, *args)[modality]
                 else:

@@ -31,6 +31,7 @@ logger = logging.getLogger("vllm.ascend_cache")
 class _Request(threading.local):
     # What the request on this thread has found or made. vLLM fails if an item that it was promised is gone.
     outputs: dict[str, Output] | None = None
+    stores = True
 
 
 class ProcessorCache(BaseMultiModalProcessorCache):
@@ -58,12 +59,12 @@ class ProcessorCache(BaseMultiModalProcessorCache):
         self._num_clears_to_skip, self._has_warmed_up = 1, False
 
     @contextmanager
-    def serving(self) -> Iterator[None]:
+    def serving(self, stores: bool = True) -> Iterator[None]:
         self._num_clears_to_skip, self._has_warmed_up = 0, True
         if self._weight_versions.num_weight_changes != self._num_weight_changes:
             self._num_weight_changes = self._weight_versions.num_weight_changes
             self.clear_cache()
-        self._request.outputs = {}
+        self._request.outputs, self._request.stores = {}, stores
         try:
             yield
         finally:
@@ -93,7 +94,8 @@ class ProcessorCache(BaseMultiModalProcessorCache):
         assert mm_item is not None, "vLLM passes each item that `is_cached` did not find"
         if outputs is not None:
             outputs[mm_hash] = mm_item
-            self._keep(mm_hash, mm_item)
+            if self._request.stores:
+                self._keep(mm_hash, mm_item)
         return mm_item
 
     def touch_sender_cache_item(self, mm_hash: str) -> None:

@@ -11,7 +11,7 @@ from vllm.renderers import base
 from vllm.renderers.base import BaseRenderer
 
 from vllm_ascend_cache.adapters import compat, patches
-from vllm_ascend_cache.adapters.multimodal import keys, plan_of
+from vllm_ascend_cache.adapters.multimodal import keys, plan_of, storing
 from vllm_ascend_cache.adapters.multimodal.processor import ProcessorCache
 from vllm_ascend_cache.adapters.patches import Function
 from vllm_ascend_cache.adapters.requests import processing
@@ -21,12 +21,17 @@ from vllm_ascend_cache.multimodal.ids import MediaIds
 _ids: WeakKeyDictionary[BaseRenderer, MediaIds] = WeakKeyDictionary()
 
 
+class _NotToStore(dict[str, object]):
+    """The media of a request with `cache_store: 0`. Nothing else that we control reaches the processor's thread."""
+
+
 def install() -> None:
     patches.wrap(MultiModalRegistry if compat.is_before_0_35() else base, "processor_cache_from_config", _choosing_ours)
     patches.wrap(BaseRenderer, "_process_multimodal", _as_one_request)
     patches.wrap(BaseRenderer, "_process_tokens", _with_exact_keys)
     patches.wrap(BaseRenderer, "_process_tokens_async", _with_exact_keys)
     keys.install()
+    storing.install()
 
 
 def _choosing_ours(factory: Function) -> Function:
@@ -39,13 +44,16 @@ def _choosing_ours(factory: Function) -> Function:
 
 
 def _as_one_request(process: Function) -> Function:
-    def process_multimodal(renderer: BaseRenderer, *args: Any, **kwargs: Any) -> object:
+    def process_multimodal(
+        renderer: BaseRenderer, prompt: object, mm_data: object, *args: Any, **kwargs: Any
+    ) -> object:
         if not plan_of(renderer.config):
-            return process(renderer, *args, **kwargs)
+            return process(renderer, prompt, mm_data, *args, **kwargs)
+        stores = storing.stores.get() and not isinstance(mm_data, _NotToStore)
         ours = cache if isinstance(cache := renderer.mm_processor_cache, ProcessorCache) else None
         ids = _ids.setdefault(renderer, MediaIds(ours.shared if ours else None))
-        with keys.exact(renderer.config, ids), ours.serving() if ours else nullcontext():
-            return process(renderer, *args, **kwargs)
+        with keys.exact(renderer.config, ids, stores), ours.serving(stores) if ours else nullcontext():
+            return process(renderer, prompt, mm_data, *args, **kwargs)
 
     return process_multimodal
 
@@ -64,6 +72,8 @@ def _with_exact_keys(process: Function) -> Function:
                 # A file's last bytes could pass for options, and 0.23 leaves out how the file is decoded.
                 decoded = [image.media if isinstance(image, MediaWithBytes) else image for image in images]
                 prompt["multi_modal_data"] = {**media, "image": decoded}
+            if not storing.stores.get():
+                prompt["multi_modal_data"] = _NotToStore(prompt["multi_modal_data"])
         return process(renderer, prompt, **kwargs)
 
     return process_tokens

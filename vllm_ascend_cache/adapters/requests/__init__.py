@@ -28,11 +28,13 @@ def install() -> None:
 
 def _patching_the_server(init: patches.Function) -> patches.Function:
     """Not earlier, because `LLM` has no need to import the HTTP server."""
+    from vllm_ascend_cache.adapters.multimodal import storing
     from vllm_ascend_cache.adapters.requests import media, statuses
 
     def patching_init(*args: Any, **kwargs: Any) -> None:
         media.install_in_server()
         statuses.install_in_server()
+        storing.install_in_server()
         init(*args, **kwargs)
 
     return patching_init

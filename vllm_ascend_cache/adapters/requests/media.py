@@ -5,7 +5,6 @@ One that does not can come from embeddings, from `mm_processor_kwargs`, or from 
 
 import math
 from collections.abc import Iterator, Mapping
-from importlib import import_module
 from itertools import pairwise
 from typing import Any
 
@@ -28,8 +27,7 @@ _MODELS_WITH_GRIDS = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwe
 
 
 def install_in_server() -> None:
-    package = "serve.disagg" if compat.is_0_23() else "scale_out.token_in_token_out"
-    patches.wrap(import_module(f"vllm.entrypoints.{package}.serving"), "mm_input", _marking)
+    patches.wrap(compat.tokens_server(), "mm_input", _marking)
 
 
 def _marking(make: patches.Function) -> patches.Function:

@@ -7,6 +7,7 @@ import os
 from typing import TYPE_CHECKING
 
 from vllm_ascend_cache import settings
+from vllm_ascend_cache.common import cache_use
 from vllm_ascend_cache.eviction import request_priority
 
 if TYPE_CHECKING:
@@ -55,11 +56,16 @@ def configure(vllm_config: VllmConfig, has_tiers: bool = False) -> tuple[list[st
 
 
 def check_request(params: SamplingParams | PoolingParams) -> None:
-    """Raise ValueError, naming the option, for a bad `cache_priority` or `cache_ttl`."""
+    """Raise ValueError, naming the option, for a bad cache option."""
     from vllm import SamplingParams
 
     if isinstance(params, SamplingParams):
         request_priority.parse(params.extra_args)
+        cache_use.parse(params.extra_args)
+
+
+def cache_use_of(request: Request) -> cache_use.CacheUse:
+    return cache_use.of(request.sampling_params and request.sampling_params.extra_args)
 
 
 def priority_of(request: Request, options: settings.Settings) -> tuple[int, float]:

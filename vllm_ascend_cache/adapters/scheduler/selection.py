@@ -49,6 +49,7 @@ def _mixins(has_tiers: bool) -> tuple[type, ...]:
     from vllm_ascend_cache.adapters.connector.scheduler_mixin import TieredScheduler
     from vllm_ascend_cache.adapters.events.scheduler_mixin import EventsMixin
     from vllm_ascend_cache.adapters.scheduler.block_manager import BlockManagerMixin
+    from vllm_ascend_cache.adapters.scheduler.cache_options import CacheOptionsMixin
     from vllm_ascend_cache.adapters.scheduler.checkpoints import CheckpointsMixin
     from vllm_ascend_cache.adapters.scheduler.encoder_keys import EncoderKeysMixin
     from vllm_ascend_cache.adapters.scheduler.lora import LoRAKeysMixin
@@ -62,6 +63,7 @@ def _mixins(has_tiers: bool) -> tuple[type, ...]:
     mixins = {
         EventsMixin: True,
         TieredScheduler: has_tiers,
+        CacheOptionsMixin: True,
         CheckpointsMixin: True,
         RestoreFixesBefore030: has_tiers and is_0_23,
         RestoreFixesBefore035: has_tiers and is_before_0_35,

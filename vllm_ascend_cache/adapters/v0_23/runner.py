@@ -85,6 +85,8 @@ class ModelRunner(EncodingRunner, WatchedRunner, DrafterFixes, NPUModelRunner310
             core.forget(request_id)
         seed_new_requests(step, self.seeds)
         note_prompts(step, self.prompts)
+        if self.host_encoder_cache:
+            self.host_encoder_cache.note_requests(step)
         # Stock then keeps the outputs up to date, as it does for bad words.
         self.input_batch.logitsprocs_need_output_token_ids = self._processors_read_outputs or any(
             request.sampling_params and request.sampling_params.thinking_token_budget is not None

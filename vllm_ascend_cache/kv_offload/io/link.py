@@ -1,5 +1,6 @@
 """What the I/O threads of one tier share."""
 
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from vllm_ascend_cache.kv_offload.region import Region
 from vllm_ascend_cache.metrics.group import MetricGroup
 from vllm_ascend_cache.storage.base import StorageBackend
 from vllm_ascend_cache.storage.epochs import reset_time_of
+from vllm_ascend_cache.storage.erasures import Erasures
 
 # An I/O thread posts it, and the scheduler's thread calls it.
 Completion = Callable[[], None]
@@ -29,6 +31,18 @@ class Scope(NamedTuple):
         return reset_time_of(epoch) == self.reset_time
 
 
+class KnownErasures:
+    """All that an engine has seen in any of its tiers. Its threads share this, so it works while the engine is idle."""
+
+    def __init__(self) -> None:
+        self.latest = Erasures()
+        self._lock = threading.Lock()
+
+    def add(self, erasures: Erasures) -> None:
+        with self._lock:
+            self.latest = self.latest.merged_with(erasures)
+
+
 @dataclass(frozen=True)
 class StorageLink:
     name: str
@@ -38,6 +52,7 @@ class StorageLink:
     metrics: MetricGroup
     runtime: Runtime
     post: Callable[[Completion], None]
+    erasures: KnownErasures
 
     def payload(self, lease: Lease) -> list[memoryview]:
         return [view for region in self.regions for view in region.views(lease.slot, group_of(lease.key))]

@@ -1,15 +1,21 @@
-"""Keeps one tier's storage and this engine in agreement about resets, and notices when the storage is back."""
+"""Keeps one tier's storage and this engine in agreement about resets and erasures, and notices its return."""
 
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
+from math import inf
 from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
 from vllm_ascend_cache.kv_offload.io.link import Completion, Scope, StorageLink
+from vllm_ascend_cache.kv_offload.io.sweeper import Sweeper
 from vllm_ascend_cache.storage.epochs import reset_time_of
+from vllm_ascend_cache.storage.erasures import Erasures
 
 POLL_SECONDS = 0.25
+# For writes that storage may refuse for as long as it is full or read-only.
+_REPEAT_SECONDS = 10
 
 
 class _Order(NamedTuple):
@@ -22,10 +28,20 @@ class Monitor:
     """The latest reset wins. If the storage shows a later one, the engine is told; if an earlier one, it is reset."""
 
     def __init__(
-        self, link: StorageLink, scope: Scope, on_started: Completion, on_reset_seen: Callable[[Scope], None]
+        self,
+        link: StorageLink,
+        scope: Scope,
+        model_names: list[str],
+        on_started: Completion,
+        on_reset_seen: Callable[[Scope], None],
     ) -> None:
         self._link = link
         self._scope = scope
+        self._model_names = model_names
+        self._named_at = self._refused_at = -inf
+        # What the storage has, and what the engine knew when the storage last had all of that.
+        self._stored = self._passed_on = Erasures()
+        self._sweeper = Sweeper(link)
         self._on_started = on_started
         self._on_reset_seen = on_reset_seen
         self._orders: SimpleQueue[_Order | None] = link.runtime.new_queue()
@@ -40,6 +56,7 @@ class Monitor:
         self._orders.put(_Order(scope, on_confirmed))
 
     def close(self) -> None:
+        self._sweeper.close()
         self._orders.put(None)
 
     def _run(self) -> None:
@@ -52,6 +69,8 @@ class Monitor:
                 order = _Order(self._scope)
             if order is None:
                 return
+            if order.scope.namespace != self._scope.namespace:
+                self._named_at = -inf
             self._scope = order.scope
             if order.on_confirmed:
                 self._resets.append((order.scope, order.on_confirmed))
@@ -65,10 +84,39 @@ class Monitor:
             if link.health.is_down:
                 link.store.maintain()
             self._apply_resets()
+            self._read_erasures()
             self._compare_reset_times()
             link.health.is_down = False
         link.health.is_resetting = bool(self._resets)
         link.health.report()
+        if not link.health.is_down:
+            self._pass_on_erasures()
+            self._name_model()
+
+    def _read_erasures(self) -> None:
+        if (stored := self._link.store.erasures()) is not self._stored:
+            self._link.erasures.add(stored)
+            self._stored = self._passed_on = stored
+
+    def _pass_on_erasures(self) -> None:
+        """Those that came through another tier, or that the storage has lost."""
+        link, known = self._link, self._link.erasures.latest
+        if known is self._passed_on or link.runtime.now() < self._refused_at + _REPEAT_SECONDS:
+            return
+        with link.health.counting_failure("record an erasure"):
+            if self._stored.merged_with(known) is not self._stored:
+                link.store.add_erasures(known)
+                self._sweeper.sweep()
+            self._passed_on = known
+        if known is not self._passed_on:
+            self._refused_at = link.runtime.now()
+
+    def _name_model(self) -> None:
+        if self._model_names and (now := self._link.runtime.now()) > self._named_at + _REPEAT_SECONDS:
+            self._named_at = now
+            # Only the `store` command reads it, and a write of a block reports the same fault.
+            with suppress(Exception):
+                self._link.store.name_model(self._scope.namespace, self._model_names)
 
     def _apply_resets(self) -> None:
         while self._resets:
@@ -76,6 +124,7 @@ class Monitor:
             # Another engine's clock may be ahead of ours.
             self._link.store.renew_epoch(namespace, max(reset_time, self._reset_time(namespace) + 1))
             self._resets.popleft()
+            self._sweeper.sweep()
             self._link.post(on_confirmed)
 
     def _compare_reset_times(self) -> None:
@@ -83,6 +132,7 @@ class Monitor:
         stored = self._reset_time(namespace)
         if stored < known:
             self._link.store.renew_epoch(namespace, known)
+            self._sweeper.sweep()
         elif stored > known:
             self._scope = Scope(namespace, stored)
             self._link.post(partial(self._on_reset_seen, self._scope))

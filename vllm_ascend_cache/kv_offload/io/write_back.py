@@ -11,6 +11,7 @@ from vllm_ascend_cache.kv_offload.io.lease import Lease
 from vllm_ascend_cache.kv_offload.io.link import Completion, Scope, StorageLink
 from vllm_ascend_cache.kv_offload.layout import Key
 from vllm_ascend_cache.storage.format import StorageKey
+from vllm_ascend_cache.storage.tags import NO_SALT, Tag
 
 _MAX_JOBS = 4096
 # After a pause, this many seconds' worth may be written at once.
@@ -26,6 +27,9 @@ class WriteJob(NamedTuple):
     is_new: bool
     # A completion, for the keys that the storage is left without.
     on_missing: Callable[[Collection[Key]], None] | None = None
+    tag: Tag | None = None
+    # And for how many seconds.
+    priority: tuple[int, float] = (0, 0)
 
 
 class Writer:
@@ -85,25 +89,38 @@ class Writer:
             if epoch and job.scope.matches(epoch):
                 names = [StorageKey(job.scope.namespace, epoch, key) for key in job.keys]
                 for name, is_there in zip(names, link.store.refresh(names), strict=True):
-                    was_written = not is_there and name.key in job.leases and self._write(name, job.leases[name.key])
-                    has_written |= was_written
-                    if is_there or was_written:
+                    if link.erasures.latest.covers(job.tag):
+                        break
+                    if not is_there and name.key in job.leases and self._write(name, job.leases[name.key], job.tag):
+                        if self._is_erased(name, job.tag):
+                            link.store.remove([name.name])
+                            break
+                        has_written = is_there = True
+                    if is_there:
                         del missing[name.key]
                         self.num_saved += job.is_new
-                if has_written and not job.is_new:
+                if all(job.priority):
+                    link.store.prioritize(names, *job.priority)
+                elif has_written and not job.is_new:
                     link.store.refresh(names)
         self._report_missing(job, missing)
         if has_written:
             self._maintain()
 
-    def _write(self, name: StorageKey, lease: Lease) -> bool:
+    def _is_erased(self, name: StorageKey, tag: Tag | None) -> bool:
+        """Asked of the storage after the write, since a sweep may have passed by just before it."""
+        store = self._link.store
+        is_salted = tag is not None and tag.tenant != NO_SALT
+        return store.find_epoch(name.namespace) != name.epoch or (is_salted and store.erasures().covers(tag))
+
+    def _write(self, name: StorageKey, lease: Lease, tag: Tag | None) -> bool:
         """False if the host no longer has the block."""
         link = self._link
         with lease.borrowed() as is_held:
             if not is_held:
                 return False
             started, payload = link.runtime.now(), link.payload(lease)
-            link.store.write(name, payload)
+            link.store.write(name, payload, tag)
         size = sum(map(len, payload))
         link.metrics.add(written_bytes=size, write_seconds=link.runtime.now() - started)
         self._pay_for(size)

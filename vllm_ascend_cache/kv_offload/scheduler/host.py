@@ -8,6 +8,8 @@ from vllm_ascend_cache.eviction import RetentionPolicy
 from vllm_ascend_cache.kv_events.ledger import Label, Medium
 from vllm_ascend_cache.kv_offload.io.lease import Lease
 from vllm_ascend_cache.kv_offload.layout import Key, SlotLayout, group_of, hash_of, key_of
+from vllm_ascend_cache.storage.erasures import Erasures
+from vllm_ascend_cache.storage.tags import Tag
 
 HOST = "host"
 
@@ -27,6 +29,8 @@ class HostBlock:
     is_passing: bool = False
     # Only if KV events are to announce it.
     label: Label | None = None
+    # That of the requests that use it. They all have one salt.
+    tag: Tag | None = None
     leases: dict[str, Lease] = field(default_factory=dict)
 
     def lease_for(self, tier: str) -> Lease:
@@ -45,6 +49,8 @@ class HostTier:
         self._policy = policy
         self._events = events
         self._blocks: dict[Key, HostBlock] = {}
+        # Read for one request that skips the host tier. No other finds them, and they go with their last pin.
+        self._private: set[HostBlock] = set()
         self._in_use: dict[Key, HostBlock] = {}
         # The lowest first, so that blocks that come together get neighbouring slots.
         self._free = list(range(num_slots))
@@ -71,6 +77,10 @@ class HostTier:
         """False once it is evicted, cleared or found unreadable."""
         return self._blocks.get(block.key) is block
 
+    def keeps(self, block: HostBlock) -> bool:
+        """As `holds`, for a private block too."""
+        return self.holds(block) or block in self._private
+
     def make_room(self, count: int, displace: bool) -> int:
         """Evict until this many slots are free, and return how many of them are.
 
@@ -87,16 +97,21 @@ class HostTier:
                     break
         return min(count, len(self._free))
 
-    def add(self, key: Key, source: str) -> HostBlock:
+    def add(self, key: Key, source: str, is_private: bool = False) -> HostBlock:
         """A pinned, empty block in a slot that `make_room` has freed. Follow with `use`, and later with `filled`."""
-        block = self._blocks[key] = HostBlock(key, heapq.heappop(self._free), source)
+        block = HostBlock(key, heapq.heappop(self._free), source)
+        if is_private:
+            self._private.add(block)
+        else:
+            self._blocks[key] = block
         self.num_pinned_slots += 1
         return block
 
     def filled(self, block: HostBlock, success: bool) -> None:
         if not success:
+            self._private.discard(block)
             self._discard(block)
-        elif self.holds(block):
+        elif self.keeps(block):
             block.is_ready = True
             if self._events and block.label:
                 self._events.add(block.key, block.label)
@@ -115,6 +130,7 @@ class HostTier:
                 continue
             self.num_pinned_slots -= 1
             if not self.holds(block):
+                self._private.discard(block)
                 self._free_slot(block)
             elif not block.is_ready:
                 self._discard(block)
@@ -152,6 +168,10 @@ class HostTier:
         self._policy.clear()
         for block in list(self._blocks.values()):
             self._remove(block)
+
+    def erase(self, erasures: Erasures) -> None:
+        for block in [block for block in self._blocks.values() if erasures.covers(block.tag)]:
+            self._discard(block)
 
     def _is_state(self, key: Key) -> bool:
         return group_of(key) in self._layout.state_groups

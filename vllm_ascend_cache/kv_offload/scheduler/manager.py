@@ -11,7 +11,7 @@ from queue import Empty, SimpleQueue
 from vllm_ascend_cache.eviction import RetentionPolicy
 from vllm_ascend_cache.kv_events.ledger import Ledger, StorageClaims
 from vllm_ascend_cache.kv_offload.io.health import TierHealth
-from vllm_ascend_cache.kv_offload.io.link import Completion, Scope, StorageLink
+from vllm_ascend_cache.kv_offload.io.link import Completion, KnownErasures, Scope, StorageLink
 from vllm_ascend_cache.kv_offload.io.monitor import POLL_SECONDS
 from vllm_ascend_cache.kv_offload.io.runtime import Runtime
 from vllm_ascend_cache.kv_offload.layout import Key, SlotLayout
@@ -25,6 +25,7 @@ from vllm_ascend_cache.kv_offload.tier_specs import TierSpec
 from vllm_ascend_cache.metrics.group import MetricGroup, PublisherFor
 from vllm_ascend_cache.metrics.series import COPY_METRICS, TIER_METRICS_OF, tier_series
 from vllm_ascend_cache.storage.format import NAMESPACE_BYTES
+from vllm_ascend_cache.storage.tags import Tag
 
 logger = logging.getLogger("vllm.ascend_cache")
 
@@ -45,12 +46,14 @@ class TierManager:
         publisher_for: PublisherFor,
         runtime: Runtime,
         ledger: Ledger | None = None,
+        model_names: Sequence[str] = (),
     ) -> None:
         """`regions` has one for each rank, and `specs` the nearest tier first. `ledger` is for KV events."""
         self.layout: SlotLayout = regions[0].layout
         self.scope = Scope(namespace)
         # Counts invalidations. When it has grown, the caller must empty the device's cache before its next lookup.
         self.generation = 0
+        self.erasures = KnownErasures()
         self.timeout = timeout
         self.runtime = runtime
         self.host = HostTier(self.layout, regions[0].num_slots, policy, ledger.host if ledger else None)
@@ -71,13 +74,18 @@ class TierManager:
             metrics = MetricGroup(partial(tier_series, name), TIER_METRICS_OF[name], publisher_for)
             metrics.set(up=1, **({"capacity_bytes": capacity} if capacity else {}))
             health = TierHealth(name, metrics, timeout, runtime)
-            link = StorageLink(name, store, regions, health, metrics, runtime, self._completions.put)
+            link = StorageLink(name, store, regions, health, metrics, runtime, self._completions.put, self.erasures)
             claims = StorageClaims(ledger.storage) if ledger else None
-            self.secondary.append(SecondaryTier(link, self.host, self.scope, write_rate, self._reset_seen, claims))
+            tier = SecondaryTier(link, self.host, self.scope, [*model_names], write_rate, self._reset_seen, claims)
+            self.secondary.append(tier)
         self.flush = Flush(self.host, self.secondary, runtime)
         self._is_closed = False
         # Or the first requests would lose their blocks to the news of a reset that is long past.
         self._wait_until(lambda: all(tier.has_started for tier in self.secondary), timeout)
+
+    @property
+    def names(self) -> list[str]:
+        return [HOST, *(tier.name for tier in self.secondary)]
 
     @property
     def is_writing(self) -> bool:
@@ -108,9 +116,9 @@ class TierManager:
         if prefetch in self._led_from:
             del self._leaders[self._led_from.pop(prefetch)]
 
-    def write(self, keys: Sequence[Key], is_new: bool) -> None:
+    def write(self, keys: Sequence[Key], is_new: bool, tag: Tag | None, priority: tuple[int, float] = (0, 0)) -> None:
         for tier in self.secondary if keys else ():
-            tier.write(keys, is_new)
+            tier.write(keys, is_new, tag, priority)
 
     def count(self, num_queried: int, hits: dict[str, int]) -> None:
         """In tokens. A tier is asked for what the nearer ones lacked."""

@@ -1,6 +1,6 @@
 """Gathers in the host tier the longest prefix of one request that the tiers hold between them."""
 
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from vllm_ascend_cache.kv_offload.layout import Key
@@ -22,8 +22,10 @@ _MAX_LOOKUPS = 8
 class PrefixPrefetch:
     """It runs a little in each call of `advance`. A call takes constant time unless something has changed for it."""
 
-    def __init__(self, tiers: "TierManager", rank: Rank, use: Callable[[Sequence[HostBlock]], None]) -> None:
-        """`use` is told of the blocks that are taken."""
+    def __init__(
+        self, tiers: "TierManager", rank: Rank, use: Callable[[Sequence[HostBlock]], None], skipped: Collection[str]
+    ) -> None:
+        """`use` is told of the blocks that are taken. `skipped` names the tiers that are not to be asked."""
         self.rank = rank
         # Of the blocks that the device lacks.
         self.hashes: Sequence[bytes] = ()
@@ -34,7 +36,7 @@ class PrefixPrefetch:
         self.is_pending = self.is_loading = False
         self._tiers = tiers
         self._use = use
-        self._search = PrefixSearch(tiers.layout, tiers.host, tiers.secondary, tiers.timeout, tiers.runtime)
+        self._search = PrefixSearch(tiers.layout, tiers.host, tiers.secondary, tiers.timeout, tiers.runtime, skipped)
         self._steps: Generator[None, None, None] | None = None
         self._has_been_aimed = False
         # A follower only waits for its leader to bring their common prefix to the device.
@@ -117,7 +119,7 @@ class PrefixPrefetch:
                 if all(block.is_ready for block in self.held.values()):
                     return
                 for block in self.held.values():
-                    if not host.holds(block):
+                    if not host.keeps(block):
                         search.strike_out(block)
                 self._let_go()
 
@@ -151,9 +153,9 @@ class PrefixPrefetch:
             queue.leave(self)
 
     def _hold(self, keys: Sequence[Key]) -> bool:
-        queue, host = self._tiers.queue, self._tiers.host
-        present = list(filter(None, map(host.get, keys)))
-        missing = {key: tier for key in keys if host.get(key) is None and (tier := self._search.nearest(key))}
+        queue, host, search = self._tiers.queue, self._tiers.host, self._search
+        present = list(filter(None, map(search.on_host, keys)))
+        missing = {key: tier for key in keys if search.on_host(key) is None and (tier := search.nearest(key))}
         num_to_pin = len(missing) + sum(not block.pins for block in present)
         if not queue.allows(present, len(missing)) or num_to_pin > host.num_unpinned_slots:
             return False
@@ -164,8 +166,8 @@ class PrefixPrefetch:
             # A victim was being written to a secondary tier.
             host.unpin(present)
             return False
-        added = [host.add(key, tier.name) for key, tier in missing.items()]
-        self._use(added)
+        added = [host.add(key, tier.name, search.skips_host) for key, tier in missing.items()]
+        self._use(() if search.skips_host else added)
         self.held = {block.key: block for block in (*present, *added)}
         queue.hold(self, (*present, *added))
         for block in added:
@@ -178,7 +180,7 @@ class PrefixPrefetch:
         seconds_per_read = tiers.layout.block_size * _SECONDS_PER_TOKEN
         deadlines = {tier: (tiers.runtime.now() + tiers.timeout, tier.num_reads) for tier in search.tiers.values()}
         for block in self.held.values():
-            while not block.is_ready and tiers.host.holds(block):
+            while not block.is_ready and tiers.host.keeps(block):
                 now = tiers.runtime.now()
                 for tier, (deadline, num_reads) in deadlines.items():
                     deadline += (tier.num_reads - num_reads) * seconds_per_read

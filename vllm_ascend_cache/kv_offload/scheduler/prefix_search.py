@@ -1,6 +1,6 @@
 """Finds out which tier can supply each block of one request's prefix."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from itertools import product, starmap
 
 from vllm_ascend_cache.kv_offload.io.runtime import Runtime
@@ -15,10 +15,17 @@ class PrefixSearch:
     """Its generators yield whenever they wait. It remembers the tiers' answers, so each key is asked for once."""
 
     def __init__(
-        self, layout: SlotLayout, host: HostTier, secondary: Sequence[SecondaryTier], timeout: float, runtime: Runtime
+        self,
+        layout: SlotLayout,
+        host: HostTier,
+        secondary: Sequence[SecondaryTier],
+        timeout: float,
+        runtime: Runtime,
+        skipped: Container[str] = (),
     ) -> None:
         # Those that this request has not given up on, the nearest first.
-        self.tiers = {tier.name: tier for tier in secondary}
+        self.tiers = {tier.name: tier for tier in secondary if tier.name not in skipped}
+        self.skips_host = HOST in skipped
         self._layout = layout
         self._host = host
         self._timeout = timeout
@@ -33,6 +40,9 @@ class PrefixSearch:
     def num_known(self, hashes: Sequence[bytes]) -> int:
         """How many of these blocks are known to be there, whether or not a state would let a hit reach them."""
         return self._layout.num_attention_blocks(hashes, self._can_get)
+
+    def on_host(self, key: Key) -> HostBlock | None:
+        return None if self.skips_host else self._host.get(key)
 
     def nearest(self, key: Key) -> SecondaryTier | None:
         return next((tier for name, tier in self.tiers.items() if key in self._found[name]), None)
@@ -89,7 +99,7 @@ class PrefixSearch:
         del self.tiers[tier.name]
 
     def _can_get(self, key: Key) -> bool:
-        block = self._host.get(key)
+        block = self.on_host(key)
         if block is None:
             return self.nearest(key) is not None
         return block.is_ready or block.source == HOST or block.source in self.tiers

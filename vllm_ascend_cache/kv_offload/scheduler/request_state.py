@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from operator import attrgetter
 
+from vllm_ascend_cache.common.cache_use import CacheUse
 from vllm_ascend_cache.kv_events.ledger import Label
 from vllm_ascend_cache.kv_offload.layout import Key, group_of, hash_of, key_of
 from vllm_ascend_cache.kv_offload.scheduler.host import HOST, HostBlock
@@ -11,6 +12,9 @@ from vllm_ascend_cache.kv_offload.scheduler.manager import TierManager
 from vllm_ascend_cache.kv_offload.scheduler.passing_states import PassingStates
 from vllm_ascend_cache.kv_offload.scheduler.prefetch import PrefixPrefetch
 from vllm_ascend_cache.kv_offload.scheduler.prefetch_queue import Rank
+from vllm_ascend_cache.storage.tags import Tag
+
+_USUAL = CacheUse()
 
 
 class RequestTierState:
@@ -19,7 +23,13 @@ class RequestTierState:
     """
 
     def __init__(
-        self, tiers: TierManager, rank: Rank, priority: int = 0, ttl: float = 0, publishes: bool = False
+        self,
+        tiers: TierManager,
+        rank: Rank,
+        priority: int = 0,
+        ttl: float = 0,
+        publishes: bool = False,
+        cache_use: CacheUse = _USUAL,
     ) -> None:
         """With `publishes`, another instance will go on with the request, and needs all its blocks."""
         self._tiers = tiers
@@ -27,6 +37,13 @@ class RequestTierState:
         self.rank = rank
         self._priority, self._ttl = priority, ttl
         self._publishes = publishes
+        self._stores = cache_use.stores
+        # Whether the tiers are to have its blocks even if the device has them all.
+        self._needs_tiers = publishes or bool(priority and ttl)
+        self._skipped = set(filter(cache_use.skips, tiers.names))
+        # The tokens that each tier gave it before it first ran.
+        self.hits: dict[str, int] = {}
+        self._has_been_admitted = False
         # The generation in which its KV is being computed. None while that KV is not to be trusted.
         self._generation: int | None = None
         self._prefetch: PrefixPrefetch | None = None
@@ -39,6 +56,8 @@ class RequestTierState:
         self._loaded_from: dict[Key, str] = {}
         self._has_moved_blocks = False
         self._is_finished = False
+        # For what it stores. Set it before `begin`.
+        self.tag: Tag | None = None
         # Those of all the request's blocks. Set it before `finish`.
         self.final_hashes: Sequence[bytes] = ()
         # Gives those of the blocks that end after its prompt.
@@ -80,7 +99,7 @@ class RequestTierState:
             self._end_prefetch()
             self._generation, self._on_device = self._tiers.generation, ()
         # The device serves it alone, and no tier is to do any work for it.
-        self._not_to_store = set(on_device) if is_full_hit and not self._publishes else ()
+        self._not_to_store = set(on_device) if is_full_hit and not self._needs_tiers else ()
         if on_device[-1:] != self._on_device[-1:]:
             self._on_device = on_device
             self._use(list(filter(None, map(self._host.get, self._tiers.layout.keys_of(on_device)))))
@@ -92,7 +111,7 @@ class RequestTierState:
 
     def compute_instead(self) -> None:
         """Restore nothing, until it has been admitted."""
-        self._must_compute = True
+        self._must_compute, self.hits = True, {}
         self._end_prefetch()
 
     def restore(self, hashes: Sequence[bytes], num_promised: int = 0) -> bool:
@@ -101,7 +120,7 @@ class RequestTierState:
             self._end_prefetch()
             return True
         if self._prefetch is None:
-            self._prefetch = PrefixPrefetch(self._tiers, self.rank, self._use)
+            self._prefetch = PrefixPrefetch(self._tiers, self.rank, self._use, self._skipped)
         prefetch = self._prefetch
         if len(hashes) != len(prefetch.hashes) or hashes[0] != prefetch.hashes[0]:
             self._num_queried = len(hashes) * self._tiers.layout.block_size
@@ -126,9 +145,11 @@ class RequestTierState:
         if self._prefetch:
             layout, group = self._tiers.layout, self._tiers.layout.attention_groups[0]
             hits = Counter(source for key, source in self._loaded_from.items() if group_of(key) == group)
-            self._tiers.count(self._num_queried, {name: count * layout.block_size for name, count in hits.items()})
+            tokens = {name: count * layout.block_size for name, count in hits.items()}
+            self._tiers.count(self._num_queried, tokens)
             self._tiers.report_usage()
-        self._must_compute = False
+            self.hits = self.hits if self._has_been_admitted else tokens
+        self._must_compute, self._has_been_admitted, self._skipped = False, True, set()
         self._end_prefetch()
 
     def finish_load(self) -> None:
@@ -139,7 +160,9 @@ class RequestTierState:
 
     def start_store(self, keys: Collection[Key]) -> dict[Key, int]:
         """Slots for those of the offered keys that the host lacks and has room for, in the order of the offer."""
-        keys = [key for key in keys if hash_of(key) not in self._not_to_store] if self._is_current else []
+        if not (self._is_current and self._stores):
+            return {}
+        keys = [key for key in keys if hash_of(key) not in self._not_to_store]
         # First, so that they are not evicted to make room for the blocks that come after them.
         present = filter(None, map(self._host.get, keys))
         self._use_offered([block for block in present if not self.passing_states.includes(block.key)])
@@ -163,7 +186,7 @@ class RequestTierState:
             self._host.filled(block, success and self._is_current)
         self._host.unpin(blocks)
         to_write = self.passing_states.to_write(filter(self._host.holds, blocks))
-        self._tiers.write([block.key for block in to_write], is_new=True)
+        self._tiers.write([block.key for block in to_write], is_new=True, tag=self.tag)
         if overtaken := [
             one for one in self.passing_states.take_overtaken(self._storing) if self._used.get(one.key) is one
         ]:
@@ -198,8 +221,9 @@ class RequestTierState:
         if new:
             self._used.update((block.key, block) for block in new)
             self._host.use(new, is_answer)
-        if self.label_of:
-            for block in new:
+        for block in new:
+            block.tag = self.tag
+            if self.label_of:
                 block.label = block.label or self.label_of(block.key)
         for block in filter(attrgetter("is_passing"), new):
             # It has turned out to be of use, so the secondary tiers are to get it too.
@@ -219,10 +243,11 @@ class RequestTierState:
         position = {block_hash: index for index, block_hash in enumerate(self.final_hashes)}
         keys = sorted(self._used, key=lambda key: position.get(hash_of(key), len(position)))
         self._host.release([self._used[key] for key in keys], self._priority, self._ttl)
-        if self._tiers.secondary and self._is_current and (self._has_moved_blocks or self._publishes):
+        if self._tiers.secondary and self._is_current and (self._has_moved_blocks or self._needs_tiers):
             attention = self._tiers.layout.attention_groups
             groups = range(len(self._tiers.layout.group_bytes))
             chain = (key_of(block_hash, group) for block_hash in position for group in groups)
             kept = {key for key, block in self._used.items() if not block.is_passing}
-            self._tiers.write([key for key in chain if group_of(key) in attention or key in kept], is_new=False)
+            keys = [key for key in chain if group_of(key) in attention or key in kept]
+            self._tiers.write(keys, is_new=False, tag=self.tag, priority=(self._priority, self._ttl))
         self._used = {}

@@ -10,6 +10,7 @@ from vllm_ascend_cache.kv_offload.io.readers import Lookup, Readers
 from vllm_ascend_cache.kv_offload.io.write_back import WriteJob, Writer
 from vllm_ascend_cache.kv_offload.layout import Key
 from vllm_ascend_cache.kv_offload.scheduler.host import HostBlock, HostTier
+from vllm_ascend_cache.storage.tags import Tag
 
 
 class SecondaryTier:
@@ -20,6 +21,7 @@ class SecondaryTier:
         link: StorageLink,
         host: HostTier,
         scope: Scope,
+        model_names: list[str],
         write_rate: float | None,
         on_reset_seen: Callable[[Scope], None],
         claims: StorageClaims | None,
@@ -36,7 +38,7 @@ class SecondaryTier:
         self._host = host
         self._scope = scope
         self._claims = claims
-        self._monitor = Monitor(link, scope, self._started, on_reset_seen)
+        self._monitor = Monitor(link, scope, model_names, self._started, on_reset_seen)
         self._readers = Readers(link)
         self.writer = Writer(link, write_rate, self._closed)
 
@@ -56,12 +58,13 @@ class SecondaryTier:
         self._claim([block])
         self._readers.read(self._scope, block.lease_for(self.name), partial(self._has_read, block))
 
-    def write(self, keys: Sequence[Key], is_new: bool) -> None:
+    def write(self, keys: Sequence[Key], is_new: bool, tag: Tag | None, priority: tuple[int, float]) -> None:
         blocks = [block for block in map(self._host.get, keys) if block and block.is_ready]
         leases = {block.key: block.lease_for(self.name) for block in blocks}
         # Now, since an idle engine would not take the completion.
         self._claim(blocks if self.is_usable else ())
-        self.writer.submit(WriteJob(self._scope, keys, leases, is_new, self.found_missing if self._claims else None))
+        on_missing = self.found_missing if self._claims else None
+        self.writer.submit(WriteJob(self._scope, keys, leases, is_new, on_missing, tag, priority))
 
     def found_missing(self, keys: Iterable[Key]) -> None:
         if self._claims:

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,10 +12,11 @@ if TYPE_CHECKING:
     from vllm_ascend_cache.storage.base import StorageBackend
 
 _ACTIONS = {
-    "stats": "count the entries and their bytes",
+    "stats": "list the models and namespaces, with their entries, bytes and last use",
     "verify": "read and check every entry, and remove the damaged ones; exit with 1 if there were any",
-    "clear": "remove every entry, of every model",
+    "clear": "erase every entry, or those that meet all the options",
 }
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 
 
 def add_parser(subparsers: argparse._SubParsersAction) -> None:
@@ -29,12 +31,37 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
             help="default: VLLM_ASCEND_CACHE_DISK_DIR or VLLM_ASCEND_CACHE_STORE_URL, whichever is set",
         )
         action.add_argument("--json", action="store_true", help="print an object in place of the text")
+        if name == "clear":
+            _add_selection(action)
     parser.set_defaults(run=run)
+
+
+def _add_selection(clear: argparse.ArgumentParser) -> None:
+    several: dict[str, Any] = dict(action="append", type=_not_empty)
+    clear.add_argument("--salt", metavar="S", help="those of requests with this cache_salt; may be repeated", **several)
+    clear.add_argument("--model", metavar="M", help="those of this model or namespace; may be repeated", **several)
+    clear.add_argument("--older-than", metavar="AGE", type=_seconds, help="those unused for this long: 90m, 12h, 7d")
+    clear.add_argument("--stale", action="store_true", help="those that a reset or an erasure has put out of reach")
+    clear.add_argument("--untagged", action="store_true", help="those that do not say whose they are")
+    clear.add_argument("--dry-run", action="store_true", help="count them, and change nothing")
+
+
+def _not_empty(text: str) -> str:
+    """An unset shell variable must not come to mean everything."""
+    if not text:
+        raise argparse.ArgumentTypeError("it is empty")
+    return text
+
+
+def _seconds(text: str) -> float:
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhdw])", text.strip())):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number with one of the units s, m, h, d and w, such as 7d")
+    return float(match[1]) * _SECONDS[match[2]]
 
 
 def run(args: argparse.Namespace) -> int:
     try:
-        result, text = _act(_open(args.place), args.action)
+        result, text = _act(_open(args.place), args)
     except (OSError, ValueError) as error:
         print(f"vllm-ascend-cache store {args.action}: {error}", file=sys.stderr)
         return 2
@@ -53,8 +80,8 @@ def _open(place: str | None) -> "StorageBackend":
             raise ValueError(f"name a directory or a URL, or set exactly one of {' and '.join(variables)}")
         (place,) = places
     if "://" in place:
-        timeout = settings.variable("tier_timeout")
-        return tier_specs.open_url(place, settings.parse({timeout: os.getenv(timeout, "")}))
+        names = map(settings.variable, ("tier_timeout", "store_ttl"))
+        return tier_specs.open_url(place, settings.parse({name: os.getenv(name, "") for name in names}))
     directory = Path(place).expanduser().absolute()
     store = DiskStore(directory.parent if directory.name == SUBDIRECTORY else directory)
     if not store.root.is_dir():
@@ -62,14 +89,13 @@ def _open(place: str | None) -> "StorageBackend":
     return store
 
 
-def _act(store: "StorageBackend", action: str) -> tuple[dict[str, Any], str]:
+def _act(store: "StorageBackend", args: argparse.Namespace) -> tuple[dict[str, Any], str]:
     from tqdm import tqdm
 
-    from vllm_ascend_cache.common.sizes import gib
+    from vllm_ascend_cache.cli.store import clear, stats
 
-    if action != "verify":
-        count, size = store.usage() if action == "stats" else store.clear()
-        return {"entries": count, "bytes": size}, f"{'Removed ' * (action == 'clear')}{count:,} entries, {gib(size)}."
+    if args.action != "verify":
+        return stats.run(store) if args.action == "stats" else clear.run(store, args)
     count, damaged = 0, []
     for name, problem in tqdm(store.verify(), unit=" entries", leave=False, disable=None):
         count += 1

@@ -1,0 +1,73 @@
+"""Tells the renderer of a request's `cache_store`. vLLM processes the media before it looks at sampling options."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from vllm.v1.engine.input_processor import InputProcessor
+
+from vllm_ascend_cache.adapters import compat, patches
+from vllm_ascend_cache.adapters.patches import Function
+from vllm_ascend_cache.common import cache_use
+
+# For the request that this task, or this thread, is rendering.
+stores: ContextVar[bool] = ContextVar("stores", default=True)
+
+
+def install() -> None:
+    patches.wrap(compat.offline_mixin(), "_render_and_add_requests", _for_each_prompt)
+    patches.wrap(InputProcessor, "process_inputs", _for_a_raw_prompt)
+
+
+def install_in_server() -> None:
+    patches.wrap(compat.chat_renderer(), "preprocess_chat", _for_an_http_request)
+    patches.wrap(compat.tokens_server().ServingTokens, "serve_tokens", _for_an_http_request)
+
+
+@contextmanager
+def _as_asked_in(extra_args: object) -> Iterator[None]:
+    token = stores.set(cache_use.of(extra_args).stores)
+    try:
+        yield
+    finally:
+        stores.reset(token)
+
+
+def _extra_args(params: object) -> object:
+    """Pooling options have none."""
+    return getattr(params, "extra_args", None)
+
+
+def _for_an_http_request(handle: Function) -> Function:
+    async def handling(server: object, request: object, *args: Any, **kwargs: Any) -> object:
+        extra_args = getattr(request, "vllm_xargs", None) or _extra_args(getattr(request, "sampling_params", None))
+        with _as_asked_in(extra_args):
+            return await handle(server, request, *args, **kwargs)
+
+    return handling
+
+
+def _for_each_prompt(add: Function) -> Function:
+    def render_and_add(llm: object, prompts: Iterable[object], params: Sequence[object], **kwargs: Any) -> object:
+        def rendered(rest: Iterator[object]) -> Iterator[object]:
+            for one in params:
+                with _as_asked_in(_extra_args(one)):
+                    prompt = next(rest, None)
+                if prompt is not None:
+                    yield prompt
+            yield from rest
+
+        return add(llm, rendered(iter(prompts)), params, **kwargs)
+
+    return render_and_add
+
+
+def _for_a_raw_prompt(process: Function) -> Function:
+    def process_inputs(
+        processor: InputProcessor, request_id: str, prompt: object, params: object, *args: Any, **kwargs: Any
+    ) -> object:
+        with _as_asked_in(_extra_args(params)):
+            return process(processor, request_id, prompt, params, *args, **kwargs)
+
+    return process_inputs
