@@ -34,14 +34,8 @@ class Label(NamedTuple):
 
 def contents_of(request, group, num_tokens):
     prompt = request.prompt_token_ids[:num_tokens]
-    return hash(
-        (
-            group,
-            int.from_bytes((request.cache_salt or "").encode(), "big"),
-            *prompt,
-            *[SAMPLED_TOKEN] * (num_tokens - len(prompt)),
-        )
-    )
+    salt = (request.cache_salt or "").encode()
+    return hash((group, len(salt), *salt, *prompt, *[SAMPLED_TOKEN] * (num_tokens - len(prompt))))
 
 
 class LateTransfers:

@@ -234,6 +234,7 @@ def test_an_external_reset_removes_the_bytes_of_its_model(store):
     assert num_left(store, other) == [2]
 
 
+@pytest.mark.parametrize("place", ["store"], indirect=True)
 def test_an_idle_engine_carries_an_erasure_to_its_other_tier(store, command, tmp_path):
     (second := DiskStore(tmp_path / "second")).maintain()
     with Engine(8, disk=second, store=store) as engine:

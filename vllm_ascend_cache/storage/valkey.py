@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from functools import cache, partial
-from itertools import groupby, islice
+from itertools import groupby, islice, zip_longest
 from operator import itemgetter
 from typing import Any
 
@@ -126,14 +126,27 @@ class ValkeyStore(RecordKeys):
     def scan(self, with_times: bool = False) -> Iterator[list[Entry]]:
         """An entry's last use follows from the time that it has left to live."""
         ttl_of = cache(lambda namespace: self._model(namespace).ttl or self._ttl)
-        for name_headers_lives in self._headers(with_times):
-            entries, now = [], time.time()
-            for name, field, seconds_left in name_headers_lives:
-                header = parse_if_whole(field)
-                ttl = header and seconds_left is not None and ttl_of(header.identity.namespace)
-                last_used = min(now, now - ttl + seconds_left) if ttl and seconds_left is not None else None
-                entries.append(Entry(name, header, HEADER_BYTES + header.payload_bytes if header else 0, last_used))
-            yield entries
+
+        def entry(key: str, field: bytes, seconds_left: object) -> Entry:
+            if (header := parse_if_whole(field)) is None:
+                return Entry(_name(key), None, 0)
+            last_used = None
+            # An error, for a user who may not ask.
+            if isinstance(seconds_left, int) and seconds_left >= 0:
+                last_used = time.time() - max(0, ttl_of(header.identity.namespace) - seconds_left)
+            return Entry(_name(key), header, HEADER_BYTES + header.payload_bytes, last_used)
+
+        with self._guarded():
+            for client, pairs in groupby(self._scan(_BLOCKS), itemgetter(0)):
+                while keys := [key for _, key in islice(pairs, _KEYS_PER_BATCH)]:
+                    batch = client.pipeline(transaction=False)
+                    for key in keys:
+                        batch.hmget(key, ["header"])
+                    for key in keys if with_times else ():
+                        batch.ttl(key)
+                    replies = batch.execute(raise_on_error=False)
+                    rows = zip_longest(keys, map(_header, replies[: len(keys)]), replies[len(keys) :])
+                    yield [entry(key, field, left) for key, field, left in rows if field is not None]
 
     def remove(self, names: Sequence[str]) -> None:
         self._for_each(list(map(_key, names)), lambda batch, key: batch.unlink(key))
@@ -159,23 +172,6 @@ class ValkeyStore(RecordKeys):
         for start in range(0, len(keys), _KEYS_PER_BATCH):
             self._for_each(keys[start : start + _KEYS_PER_BATCH], lambda batch, key: batch.unlink(key))
         return usage
-
-    def _headers(self, with_times: bool) -> Iterator[list[tuple[str, bytes, int | None]]]:
-        """Each entry's name, header and seconds to live. The last is None for a user who may not ask."""
-        with self._guarded():
-            for client, pairs in groupby(self._scan(_BLOCKS), itemgetter(0)):
-                while keys := [key for _, key in islice(pairs, _KEYS_PER_BATCH)]:
-                    batch = client.pipeline(transaction=False)
-                    for key in keys:
-                        batch.hmget(key, ["header"])
-                    for key in keys if with_times else ():
-                        batch.ttl(key)
-                    replies = batch.execute(raise_on_error=False)
-                    lives = (one if isinstance(one, int) and one >= 0 else None for one in replies[len(keys) :])
-                    rows = (
-                        (_name(key), _header(one), next(lives, None)) for key, one in zip(keys, replies, strict=False)
-                    )
-                    yield [(name, header, life) for name, header, life in rows if header is not None]
 
     def _for_each(self, keys: Sequence[str], add_command: Callable[[Any, str], object]) -> list[bool]:
         """One command for each key, since one with several would cross slots; and one round trip for each node."""

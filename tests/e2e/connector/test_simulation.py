@@ -22,7 +22,7 @@ from vllm_ascend_cache.kv_offload.scheduler.prefix_search import PrefixSearch
 SEEDS_PER_TEST = 100
 EVENTS = (
     *("aborts", "preemptions", "hand-offs", "reloads", "external resets", "forced resets during a load"),
-    *("errors", "timeouts", "blocks loaded", "entries checked", "hits checked"),
+    *("errors", "timeouts", "erasures", "blocks loaded", "entries checked", "hits checked"),
     *("stops at a shared prefix", "hits at a shared prefix", "steps with passing states"),
     *(f"Block{change} {medium}" for change in ("Stored", "Removed") for medium in ("GPU", "CPU", "STORAGE")),
     "AllBlocksCleared",

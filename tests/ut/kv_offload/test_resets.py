@@ -36,7 +36,7 @@ def test_writes_that_were_queued_before_another_engines_reset_are_out_of_reach(r
     assert first.tiers.reset()
     shared.fault = None
     runtime.sleep(5)
-    assert len(shared.entries) == 6
+    assert shared.calls["write"] == 1 and not shared.entries
     assert [first.serve(A), first.serve(B)] == [0, 0]
 
 

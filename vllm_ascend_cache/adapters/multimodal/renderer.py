@@ -44,9 +44,7 @@ def _choosing_ours(factory: Function) -> Function:
 
 
 def _as_one_request(process: Function) -> Function:
-    def process_multimodal(
-        renderer: BaseRenderer, prompt: object, mm_data: object, *args: Any, **kwargs: Any
-    ) -> object:
+    def process_multimodal(renderer: BaseRenderer, prompt: object, mm_data: object, *args: Any, **kwargs: Any) -> Any:
         if not plan_of(renderer.config):
             return process(renderer, prompt, mm_data, *args, **kwargs)
         stores = storing.stores.get() and not isinstance(mm_data, _NotToStore)

@@ -109,9 +109,11 @@ class Writer:
 
     def _is_erased(self, name: StorageKey, tag: Tag | None) -> bool:
         """Asked of the storage after the write, since a sweep may have passed by just before it."""
-        store = self._link.store
-        is_salted = tag is not None and tag.tenant != NO_SALT
-        return store.find_epoch(name.namespace) != name.epoch or (is_salted and store.erasures().covers(tag))
+        link = self._link
+        if tag and tag.tenant != NO_SALT and (erasures := link.store.erasures()).covers(tag):
+            link.erasures.add(erasures)
+            return True
+        return link.store.find_epoch(name.namespace) != name.epoch
 
     def _write(self, name: StorageKey, lease: Lease, tag: Tag | None) -> bool:
         """False if the host no longer has the block."""
