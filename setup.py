@@ -13,6 +13,7 @@ setup(
     packages=find_packages(include=["vllm_ascend_cache*"]),
     # vLLM brings all of these, so an install into its image changes nothing else.
     install_requires=[
+        "aiohttp>=3.10",
         "blake3",
         "cachetools",
         "msgspec",

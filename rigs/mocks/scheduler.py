@@ -276,6 +276,9 @@ class Scheduler:
                 self.running.remove(request)
                 self._free_request(request)
 
+    def update_from_output(self, scheduler_output, model_runner_output):
+        return {}
+
     def reset_prefix_cache(self):
         return self.kv_cache_manager.reset_prefix_cache()
 

@@ -11,13 +11,16 @@ import signal
 import sys
 from collections.abc import Sequence
 
-_SUBCOMMANDS = ("doctor", "bench", "replay", "store")
+from vllm_ascend_cache.cli import version
+
+_SUBCOMMANDS = ("doctor", "check", "warm", "bench", "replay", "store")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="vllm-ascend-cache", description="Tools for vLLM's KV cache on the Ascend 310P."
     )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version()}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name in _SUBCOMMANDS:
         importlib.import_module(f"vllm_ascend_cache.cli.{name}").add_parser(subparsers)

@@ -58,6 +58,10 @@ BLOCK_SERIES = (
     Series("vllm:kv_cache_evictions", "counter", "Cached blocks evicted from the device."),
     Series("vllm:kv_cache_evictions_asked_again", "counter", "Evicted blocks that a later request needed."),
 )
+SAVED_SERIES = tuple(
+    Series("vllm:prefill_saved_seconds", "counter", "Prefill time that hits saved, at the measured speed.", label)
+    for label in (("source", "device"), ("source", "tiers"))
+)
 INVALID_ROWS = Series("vllm:sampler_invalid_rows", "counter", "Rows of logits that held no token to draw.")
 
 TIER_METRICS: dict[str, tuple[Literal["counter", "gauge"], str]] = {
@@ -106,6 +110,7 @@ def tier_series(tier: str, name: str) -> Series:
 # A page has one row of these for each engine. A cell holds its value plus one, so that 0 means never written.
 SERIES = (
     *BLOCK_SERIES,
+    *SAVED_SERIES,
     INVALID_ROWS,
     *(tier_series(tier, name) for tier, names in TIER_METRICS_OF.items() for name in names),
     *(media_series(cache, name) for cache in ("encoder", "processor") for name in MEDIA_METRICS),

@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import re
 import zlib
 from collections.abc import Iterator
 from typing import Any, TypeVar
@@ -16,6 +17,8 @@ MAX_LINES = 5_000_000
 # A line's number, and its object.
 Line = tuple[int, dict[str, Any]]
 _T = TypeVar("_T")
+# What "surrogateescape" makes of a byte that is not UTF-8.
+_STRAY_BYTE = re.compile("[\udc80-\udcff]")
 
 
 class TraceError(ValueError):
@@ -29,8 +32,36 @@ class TraceError(ValueError):
 
 def read_lines(file: io.BufferedReader) -> Iterator[Line]:
     """Raises TraceError."""
-    for number, line in _lines(file):
-        yield number, convert(number, _parse(number, line), dict)
+    text_length = 0
+    # A stray byte in a field that we ignore is harmless. In one that we read, it fails to parse.
+    for number, line in _lines(file, MAX_LINE_LENGTH, "replace"):
+        text_length += len(line)
+        content = _content(number, line, MAX_LINE_LENGTH)
+        if number > MAX_LINES or text_length > MAX_TEXT_LENGTH:
+            raise TraceError(
+                f"line {number}: over the limit of {MAX_LINES:,} lines or {MAX_TEXT_LENGTH >> 30} GiB;"
+                " use a part of the file"
+            )
+        if content:
+            yield number, convert(number, _parse(number, content), dict)
+
+
+def read_past_errors(
+    file: io.BufferedReader, max_line_length: int
+) -> Iterator[tuple[int, dict[str, Any] | TraceError]]:
+    """For a caller that keeps no line, so the file can have any size. A bad line gives its error for an object.
+
+    Raises TraceError only if the rest of the file cannot be read.
+    """
+    for number, line in _lines(file, max_line_length, "surrogateescape"):
+        try:
+            content = _content(number, line, max_line_length)
+            if _STRAY_BYTE.search(content):
+                raise TraceError(f"line {number}: it is not UTF-8; save the file as UTF-8")
+            if content:
+                yield number, convert(number, _parse(number, content), dict)
+        except TraceError as error:
+            yield number, error
 
 
 def convert(number: int, value: object, kind: type[_T]) -> _T:
@@ -43,28 +74,31 @@ def convert(number: int, value: object, kind: type[_T]) -> _T:
         raise TraceError(f"line {number}: a string holds half of a surrogate pair") from None
 
 
-def _lines(file: io.BufferedReader) -> Iterator[tuple[int, str]]:
-    """The lines that are not blank, with their numbers."""
-    number = text_length = 0
+def _lines(file: io.BufferedReader, max_length: int, errors: str) -> Iterator[tuple[int, str]]:
+    """Every line, with its number. One that is too long is cut after `max_length + 1` characters.
+
+    `errors` says what becomes of a stray byte in UTF-8.
+    """
+    number = 0
     try:
         binary = gzip.GzipFile(fileobj=file) if file.peek(1).startswith(b"\x1f") else file
-        # A stray byte in a field that we ignore is harmless. In one that we read, it fails to parse.
-        text = io.TextIOWrapper(binary, json.detect_encoding(binary.peek(4)[:4]), errors="replace")
-        while line := text.readline(MAX_LINE_LENGTH + 1):
+        encoding = json.detect_encoding(binary.peek(4)[:4])
+        text = io.TextIOWrapper(binary, encoding, errors if encoding.startswith("utf-8") else "replace")
+        while line := text.readline(max_length + 1):
+            yield number + 1, line
+            while line and not line.endswith("\n"):
+                line = text.readline(max_length)
             number += 1
-            text_length += len(line)
-            if len(line) > MAX_LINE_LENGTH:
-                raise TraceError(f"line {number}: over the limit of {MAX_LINE_LENGTH >> 20} MiB for one request")
-            if number > MAX_LINES or text_length > MAX_TEXT_LENGTH:
-                raise TraceError(
-                    f"line {number}: over the limit of {MAX_LINES:,} lines or {MAX_TEXT_LENGTH >> 30} GiB;"
-                    " use a part of the file"
-                )
-            # Files that were joined with `cat` keep each one's byte order mark.
-            if line := line.lstrip("\ufeff").rstrip():
-                yield number, line
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise TraceError(f"line {number + 1}: the gzip data is damaged or cut short ({error})") from None
+
+
+def _content(number: int, line: str, max_length: int) -> str:
+    """Empty for a blank line."""
+    if len(line) > max_length:
+        raise TraceError(f"line {number}: over the limit of {max_length >> 20} MiB for one request")
+    # Files that were joined with `cat` keep each one's byte order mark.
+    return line.lstrip("\ufeff").rstrip()
 
 
 def _parse(number: int, line: str) -> object:

@@ -1,6 +1,7 @@
 """Reads a log of OpenAI-style requests: one body on each line, or the batch format, which wraps it in `body`."""
 
 from collections.abc import Iterable, Iterator
+from itertools import starmap
 from typing import Any, Literal, NamedTuple
 
 from vllm_ascend_cache.trace.json_lines import Line, TraceError
@@ -26,16 +27,18 @@ def is_request(fields: dict[str, Any]) -> bool:
 
 def read_requests(lines: Iterable[Line]) -> Iterator[LoggedRequest]:
     """`lines` come from `json_lines.read_lines`. Raises TraceError."""
-    for number, fields in lines:
-        body = fields.get("body", fields)
-        if not isinstance(body, dict):
-            raise TraceError(f"line {number}: `body` must be a JSON object")
-        if body.get("messages") is not None:
-            yield LoggedRequest(number, CHAT, body, fields.get("timestamp"))
-        elif body.get("prompt") is not None:
-            yield LoggedRequest(number, COMPLETIONS, body, fields.get("timestamp"))
-        else:
-            raise TraceError(
-                f"line {number}: it has neither `messages` nor `prompt`; only requests for {CHAT} and {COMPLETIONS}"
-                " can be read"
-            )
+    return starmap(read_request, lines)
+
+
+def read_request(number: int, fields: dict[str, Any]) -> LoggedRequest:
+    """Raises TraceError."""
+    body = fields.get("body", fields)
+    if not isinstance(body, dict):
+        raise TraceError(f"line {number}: `body` must be a JSON object")
+    if body.get("messages") is not None:
+        return LoggedRequest(number, CHAT, body, fields.get("timestamp"))
+    if body.get("prompt") is not None:
+        return LoggedRequest(number, COMPLETIONS, body, fields.get("timestamp"))
+    raise TraceError(
+        f"line {number}: it has neither `messages` nor `prompt`; only requests for {CHAT} and {COMPLETIONS} can be read"
+    )

@@ -5,7 +5,9 @@ calls return ACL_ERROR_RT_PARAM_INVALID. The bounds of pageable host memory cann
 """
 
 import functools
+import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,6 +23,7 @@ _RT_FEATURE_NOT_SUPPORT = 207000  # ACL_ERROR_RT_FEATURE_NOT_SUPPORT
 _SIDES = {0: (False, False), 1: (True, False), 2: (False, True), 3: (True, True)}
 _INFER_KIND = 4
 _ASYNC_ALIGNMENT = 64
+_UPLOAD = _SIDES[1]
 
 _device = torch.ops.npu_standin
 _host_buffers: dict[int, torch.Tensor] = {}
@@ -61,6 +64,15 @@ def free(dev_ptr: int, /) -> int:
     return _RT_PARAM_INVALID if _device_buffers.pop(dev_ptr, None) is None else _SUCCESS
 
 
+def _corrupt(dst: int, count: int, stream: int | None) -> None:
+    """While the file that NPU_STANDIN_CORRUPT_UPLOADS names holds `START SIZE`, those bytes arrive as zeros."""
+    switch = os.getenv("NPU_STANDIN_CORRUPT_UPLOADS")
+    if switch and os.path.exists(switch):
+        start, size = map(int, Path(switch).read_text().split())
+        start %= count
+        _device.raw_memset(dst + start, 0, min(size, count - start), stream)
+
+
 def _copy(dst: int, dest_max: int, src: int, count: int, kind: int, stream: int | None) -> int:
     if not dst or not src or not 0 <= count <= dest_max or (kind not in _SIDES and kind != _INFER_KIND):
         return _INVALID_PARAM
@@ -74,6 +86,8 @@ def _copy(dst: int, dest_max: int, src: int, count: int, kind: int, stream: int 
             return _RT_PARAM_INVALID
     if count:
         _device.raw_memcpy(dst, src, count, stream)
+        if sides == _UPLOAD:
+            _corrupt(dst, count, stream)
         if stream is not None and not all(rooms):
             _device.synchronize_stream(stream)  # With pageable memory, the call returns when the copy is done.
     return _SUCCESS

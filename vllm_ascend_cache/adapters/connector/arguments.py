@@ -50,19 +50,35 @@ def hiding_ours(config: "VllmConfig") -> AbstractContextManager[None]:
     return overridden(config, "kv_transfer_config", None if is_ours(config) else config.kv_transfer_config)
 
 
-def configure(config: "VllmConfig", has_worker: bool, has_scheduler: bool) -> tuple[list[str], list[str]]:
-    """Check a finished configuration. Returns phrases for what is active, and what is idle."""
+def are_unwanted(config: "VllmConfig", arguments: "EngineArgs") -> bool:
+    """Whether a pooling model has tiers only from the environment, which it may share with generating models."""
+    is_asked_for = arguments.kv_offloading_size or arguments.kv_transfer_config
+    if is_asked_for or not is_ours(config) or config.model_config.runner_type != "pooling":
+        return False
+    names = [variable(field) for field in ("disk_dir", "store_url") if getattr(settings.current(), field)]
+    logger.warning("A pooling model cannot use KV tiers, so it runs without them and ignores %s.", " and ".join(names))
+    return True
+
+
+def configure(
+    config: "VllmConfig", has_worker: bool, has_scheduler: bool, may_cache: bool
+) -> tuple[list[str], list[str]]:
+    """Check a finished configuration. Returns phrases for what is active, and what is idle.
+
+    `may_cache` is false if the user switched prefix caching off.
+    """
+    own = {"your own --worker-cls": not has_worker, "your own --scheduler-cls": not has_scheduler}
     if not is_ours(config):
-        flag = "not with your own KV connector" if config.kv_transfer_config else "need --kv-offloading-size"
-        return [], [f"KV tiers ({flag})"]
+        obstacles = {"your own KV connector": config.kv_transfer_config is not None} | own
+        found = _those_on(obstacles | _unproven(config, is_persistent=False, may_cache=may_cache))
+        return [], [f"KV tiers (not with {found})" if found else "KV tiers (need --kv-offloading-size)"]
     from vllm_ascend.utils import is_rc_device
 
     from vllm_ascend_cache.adapters.connector import namespace
 
     lower = tier_specs.names(settings.current())
-    own = {"your own --worker-cls": not has_worker, "your own --scheduler-cls": not has_scheduler}
-    if unproven := [name for name, is_on in (own | _unproven(config, bool(lower))).items() if is_on]:
-        raise SettingError(f"KV tiers cannot be used with {', or with '.join(unproven)}.")
+    if found := _those_on(own | _unproven(config, bool(lower), config.cache_config.enable_prefix_caching)):
+        raise SettingError(f"KV tiers cannot be used with {found}.")
     if is_rc_device():
         logger.warning("This device shares the host's RAM, so only a disk or a store adds to the KV cache's capacity.")
     options = config.kv_transfer_config.kv_connector_extra_config
@@ -110,7 +126,11 @@ def changes(arguments: "EngineArgs", line: str) -> dict[str, Any]:
     return {"kv_offloading_size": None, "kv_transfer_config": transfer, "enable_prefix_caching": caching}
 
 
-def _unproven(config: "VllmConfig", is_persistent: bool) -> dict[str, bool]:
+def _those_on(obstacles: dict[str, bool]) -> str:
+    return ", or with ".join(name for name, is_on in obstacles.items() if is_on)
+
+
+def _unproven(config: "VllmConfig", is_persistent: bool, may_cache: bool) -> dict[str, bool]:
     """What our tests have not shown to give right answers with tiers, and whether it is on."""
     parallel, cache, model = config.parallel_config, config.cache_config, config.model_config
     method = config.speculative_config and config.speculative_config.method
@@ -122,13 +142,14 @@ def _unproven(config: "VllmConfig", is_persistent: bool) -> dict[str, bool]:
         "--data-parallel-backend ray": parallel.data_parallel_backend == "ray",
         "--nnodes above 1": parallel.nnodes > 1,
         f"--distributed-executor-backend {backend}": backend not in ("uni", "mp"),
-        "--no-enable-prefix-caching": not cache.enable_prefix_caching,
+        "--no-enable-prefix-caching": not may_cache,
         "--prefix-match-unit": compat.prefix_match_unit(cache) is not None,
         "--kv-sharing-fast-prefill": cache.kv_sharing_fast_prefill,
         "--enable-sleep-mode": model.enable_sleep_mode,
         "--disable-hybrid-kv-cache-manager": model.is_hybrid
         and config.scheduler_config.disable_hybrid_kv_cache_manager,
-        f"--mamba-cache-mode {mode}": model.is_hybrid and mode != "align",
+        # vLLM chooses the mode only once prefix caching is on.
+        f"--mamba-cache-mode {mode}": model.is_hybrid and cache.enable_prefix_caching and mode != "align",
         f"speculative method {method}": method not in (None, "mtp", "ngram"),
         "a pooling model": model.runner_type == "pooling",
         "an encoder-decoder model": model.is_encoder_decoder,

@@ -16,13 +16,15 @@ from vllm_ascend_cache.adapters.scheduler.gate import AdmissionGate
 from vllm_ascend_cache.adapters.scheduler.hash_seed import share_hash_seed
 from vllm_ascend_cache.adapters.scheduler.invalidation import Invalidator
 from vllm_ascend_cache.adapters.scheduler.pool import RetentionQueue, forget_uncomputed_blocks
+from vllm_ascend_cache.adapters.scheduler.saved_time import SavedTimeMeter
 from vllm_ascend_cache.eviction import RetentionPolicy, RetentionStats
 from vllm_ascend_cache.metrics.publishing import Publisher
-from vllm_ascend_cache.metrics.series import BLOCK_SERIES, BlockStats
+from vllm_ascend_cache.metrics.series import BLOCK_SERIES, SAVED_SERIES, BlockStats
 from vllm_ascend_cache.trace.recorder import TraceRecorder
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.scheduler import Scheduler as _Scheduler
+    from vllm.v1.engine import EngineCoreOutputs
 else:
     _Scheduler = object
 
@@ -36,6 +38,7 @@ class BlockManagerMixin(_Scheduler):
     """Goes before any subclass of vLLM's `Scheduler`. Our other mixins go before it."""
 
     _publisher: Publisher | None = None
+    _saved_time: SavedTimeMeter | None = None
     _trace: TraceRecorder | None = None
     retention_queue: RetentionQueue | None = None
     # Whether `is_parked` can be true.
@@ -66,7 +69,9 @@ class BlockManagerMixin(_Scheduler):
         self._num_busy_steps = 0
         self._logged_at = time.monotonic()
         self._log_interval = envs.VLLM_LOG_STATS_INTERVAL
-        self._publisher = metrics.publisher(self.vllm_config, BLOCK_SERIES) if compat.collects_stats(self) else None
+        if compat.collects_stats(self):
+            self._publisher = metrics.publisher(self.vllm_config, BLOCK_SERIES)
+            self._saved_time = SavedTimeMeter(self, metrics.publisher(self.vllm_config, SAVED_SERIES))
         self._publish()
 
     @override
@@ -77,7 +82,15 @@ class BlockManagerMixin(_Scheduler):
         num_running, num_waiting = self.get_request_counts()
         if num_waiting and num_running >= self._num_slots:
             self.admission_gate.note_no_slot()
+        if self._saved_time:
+            self._saved_time.step_starts(output)
         return output
+
+    @override
+    def update_from_output(self, step: SchedulerOutput, *args: Any, **kwargs: Any) -> "dict[int, EngineCoreOutputs]":
+        if self._saved_time:
+            self._saved_time.step_ends(step)
+        return super().update_from_output(step, *args, **kwargs)
 
     @override
     def make_stats(self, *args: Any, **kwargs: Any) -> SchedulerStats | None:

@@ -2,15 +2,6 @@
 
 import argparse
 import json
-import textwrap
-from typing import Literal, NamedTuple
-
-
-class Finding(NamedTuple):
-    check: str
-    status: Literal["ok", "warning", "failed", "skipped"]
-    detail: str
-    advice: str = ""
 
 
 def add_parser(subparsers: argparse._SubParsersAction) -> None:
@@ -31,10 +22,7 @@ def run(args: argparse.Namespace) -> int:
     for finding in host.findings():
         findings.append(finding)
         if not args.json:
-            text = "\n".join(filter(None, (finding.detail, finding.advice and f"-> {finding.advice}")))
-            print(
-                f"{finding.status.upper():<8}{finding.check:<18}{textwrap.indent(text, ' ' * 26).lstrip()}", flush=True
-            )
+            print(finding.text(), flush=True)
     if args.json:
         print(json.dumps([finding._asdict() for finding in findings], indent=2))
     return int(any(finding.status == "failed" for finding in findings))

@@ -11,8 +11,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from vllm_ascend_cache.adapters import diagnosis
 from vllm_ascend_cache.cli import geometry
-from vllm_ascend_cache.cli.doctor import Finding
 from vllm_ascend_cache.cli.doctor.host import DEVICE_CHECKS
+from vllm_ascend_cache.cli.finding import Finding
 from vllm_ascend_cache.kv_offload.worker.self_test import self_test
 from vllm_ascend_cache.sampling.bitmasks import pack
 from vllm_ascend_cache.sampling.core import SamplerCore

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from vllm_ascend_cache import settings
 from vllm_ascend_cache.adapters import versions
-from vllm_ascend_cache.cli.doctor import Finding
+from vllm_ascend_cache.cli.finding import Finding
 from vllm_ascend_cache.common import host_memory
 from vllm_ascend_cache.common.sizes import gib
 from vllm_ascend_cache.kv_offload import tier_specs
@@ -43,7 +43,7 @@ def findings() -> Iterator[Finding]:
         "ok",
         f"{gib(room)} {bound}. --kv-offloading-size can be {gib(max(0, room - host_memory.MARGIN))} at most.",
     )
-    yield from (_shm(), _disk(options), _store(options))
+    yield from (_shm(), _disk(options), _store(options), _trace_file(options))
     if installed.status == "ok":
         yield from _in_another_process()
     else:
@@ -145,6 +145,22 @@ def _store(options: Settings) -> Finding:
         )
     detail = f"{store.nodes.name} answers, with {count} primary node(s)."
     return Finding("store", "warning", detail, f"It {advice}.") if advice else Finding("store", "ok", detail)
+
+
+def _trace_file(options: Settings) -> Finding:
+    path = options.trace_file
+    if path is None:
+        return Finding("trace file", "skipped", f"{variable('trace_file')} is not set.")
+    try:
+        tempfile.TemporaryFile(dir=path.parent).close()
+        if path.is_symlink() or (path.exists() and not path.is_file()):
+            raise OSError("it is not a regular file")
+        if path.exists():
+            path.open("r+b").close()
+    except OSError as error:
+        advice = f"Give {variable('trace_file')} a file in a directory that this user can write."
+        return Finding("trace file", "failed", f"{path} cannot be written: {error.strerror or error}.", advice)
+    return Finding("trace file", "ok", f"{path} can be written.")
 
 
 def _in_another_process() -> Iterator[Finding]:
