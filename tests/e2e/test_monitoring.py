@@ -1,4 +1,7 @@
-"""A real Prometheus scrapes a vision server with everything on, and answers every query of the examples."""
+"""A real Prometheus scrapes a vision server with everything on, and answers every query of the examples.
+
+The commands for a running server use it too, since it has every tier.
+"""
 
 import json
 import os
@@ -10,9 +13,10 @@ import pytest
 import yaml
 
 from rigs import harness, servers
+from rigs.commands import UploadFault, check, warm
 from rigs.media import TEMPLATE, as_url, chat, image
 from rigs.stopping import WRITING, accounts, has_ended, stalled, turns_away
-from rigs.tiers import disk
+from rigs.tiers import IS_SIMULATED, disk
 from rigs.waiting import wait_until
 
 MONITORING = harness.EXAMPLES / "monitoring"
@@ -32,8 +36,13 @@ def directory(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server(vision_model, store, directory):
-    env = harness.FORK | disk(directory / "disk") | {"VLLM_ASCEND_CACHE_STORE_URL": store.url}
+def fault(directory):
+    return UploadFault(directory)
+
+
+@pytest.fixture(scope="module")
+def server(vision_model, store, directory, fault):
+    env = harness.FORK | fault.env | disk(directory / "disk") | {"VLLM_ASCEND_CACHE_STORE_URL": store.url}
     options = dict(chat_template=TEMPLATE, max_model_len=256, max_num_batched_tokens=256, kv_offloading_size=0.05)
     with harness.server(vision_model, directory, env, [harness.EXAMPLES / "serve.sh", "vision"], **options) as running:
         yield running
@@ -78,6 +87,30 @@ def test_every_panel_has_data(server, prometheus):
         assert prometheus("query", query=query.replace("$model", ".*").replace("$__rate_interval", "1m"))["result"], (
             query
         )
+
+
+def test_a_warmed_request_hits_and_the_time_that_it_saved_is_counted(server, prometheus, tmp_path):
+    saved = 'vllm:prefill_saved_seconds_total{source="device"}'
+    before = float(prometheus("query", query=saved)["result"][0]["value"][1])
+    body = dict(messages=chat(" five" * 130, as_url(image(1))), max_completion_tokens=10**6, n=2, stream=True)
+    first, second = (warm(server, tmp_path, [body], "--priority=50") for _ in range(2))
+    assert (first["warmed_lines"], first["cached_tokens"]) == (1, 0)
+    assert second["cached_tokens_by_cache"] == dict(device=128, host=0, disk=0, store=0)
+    wait_until(lambda: prometheus("query", query=f"{saved} > {before}")["result"])
+
+
+def test_check_restores_from_every_tier(server):
+    status, found = check(server)
+    assert status == 0, found
+    assert [found[cache]["hit_tokens"] for cache in ("device", "host", "disk", "store")] == [128] * 4
+
+
+@pytest.mark.skipif(not IS_SIMULATED, reason="Only the stand-in can be told to corrupt a block.")
+def test_check_notices_a_corrupt_restore(server, fault):
+    with fault.zeroing(0, 1 << 30):
+        status, found = check(server)
+    assert status == 1, found
+    assert [name for name, one in found.items() if one["status"] == "failed"] == ["host", "disk", "store"]
 
 
 def test_every_alert_watches_series_that_exist_and_only_a_fault_raises_one(server, store, prometheus):

@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 from vllm.config import KVTransferConfig
 
+from rigs import tiny_models
 from rigs.harness import LINE
 from rigs.tiny_models import HYBRID_OPTIONS
 
@@ -38,6 +39,28 @@ REFUSALS = {
 def test_what_is_not_proven_is_refused_by_name(configure, disk, cause):
     with pytest.raises(ValueError, match=cause):
         configure(disk, **REFUSALS[cause])
+
+
+@pytest.mark.parametrize("cause", ["--no-enable-prefix-caching", "your own --worker-cls", "--pipeline-parallel-size"])
+def test_the_flag_is_not_advised_where_it_would_be_refused(configure, cause):
+    *_, line = configure(**REFUSALS[cause])[1]
+    assert f"KV tiers (not with {cause}" in line
+    assert "--kv-offloading-size" not in line
+
+
+def test_the_flag_is_advised_for_a_hybrid_model_and_not_for_a_sliding_window(configure, hybrid_model, tmp_path):
+    assert "KV tiers (need --kv-offloading-size)" in configure(model=hybrid_model, **HYBRID_OPTIONS)[1][-1]
+    tiny_models.sliding_window(tmp_path)
+    assert "KV tiers (not with a sliding window)" in configure(model=tmp_path, skip_tokenizer_init=True)[1][-1]
+
+
+def test_a_pooling_model_runs_without_the_tiers_of_the_environment(configure, disk):
+    config, (warning, line) = configure(disk, runner="pooling")
+    assert config.kv_transfer_config is None
+    assert "runs without them and ignores VLLM_ASCEND_CACHE_DISK_DIR" in warning
+    assert "KV tiers (not with a pooling model)" in line
+    with pytest.raises(ValueError, match="cannot be used with a pooling model"):
+        configure(disk, runner="pooling", kv_offloading_size=1)
 
 
 def test_a_role_needs_somewhere_to_hand_blocks_over(configure, disk):

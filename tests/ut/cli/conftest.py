@@ -2,6 +2,17 @@ import json
 
 import pytest
 
+from tests.ut.cli.mock_server import serving
+
+
+@pytest.fixture
+def server(monkeypatch):
+    for name in ("VLLM_API_KEY", "OPENAI_API_KEY"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("vllm_ascend_cache.cli.client._RETRY_SECONDS", (0, 0))
+    with serving() as running:
+        yield running
+
 
 @pytest.fixture
 def trace(tmp_path):

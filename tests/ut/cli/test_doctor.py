@@ -50,11 +50,26 @@ def test_without_vllm_it_says_so_and_checks_the_rest(doctor):
         (dict(DISK_SIZES="1GB"), "settings", "warning"),
         (dict(DISK_DIR="/dev/null/cache", DISK_SIZE="1GB"), "disk", "failed"),
         (dict(STORE_URL="http://:hunter2@127.0.0.1"), "store", "failed"),
+        (dict(TRACE_FILE="/proc/trace.jsonl"), "trace file", "failed"),
+        (dict(TRACE_FILE="/no/such/directory/trace.jsonl"), "trace file", "failed"),
     ],
 )
 def test_each_mistake_is_found_and_no_secret_is_shown(doctor, settings, check, status):
     _, found = doctor(**settings)
     assert found[check]["status"] == status and "hunter2" not in str(found)
+
+
+def test_a_trace_file_is_checked_and_left_as_it_was(doctor, tmp_path):
+    assert doctor(TRACE_FILE=tmp_path / "trace.jsonl")[1]["trace file"]["status"] == "ok"
+    assert not list(tmp_path.iterdir())
+    assert doctor(TRACE_FILE=tmp_path)[1]["trace file"]["status"] == "failed"
+
+
+def test_the_command_tells_its_version(monkeypatch, capsys):
+    monkeypatch.setattr(metadata, "version", {"vllm-ascend-cache": "1.2.3"}.get)
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == "vllm-ascend-cache 1.2.3\n"
 
 
 def test_a_budget_beyond_the_disk_is_a_warning(doctor, tmp_path):

@@ -8,7 +8,7 @@ from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
 from vllm_ascend_cache import settings
-from vllm_ascend_cache.adapters import compat, patches, versions
+from vllm_ascend_cache.adapters import compat, patches, stock_limits, versions
 from vllm_ascend_cache.adapters.patches import overridden
 from vllm_ascend_cache.common import host_memory
 from vllm_ascend_cache.kv_offload import tier_specs
@@ -70,6 +70,8 @@ def configure(
     own = {"your own --worker-cls": not has_worker, "your own --scheduler-cls": not has_scheduler}
     if not is_ours(config):
         obstacles = {"your own KV connector": config.kv_transfer_config is not None} | own
+        # A worker would refuse this one, when it sees the cache.
+        obstacles["a sliding window"] = bool(stock_limits.sliding_window(config))
         found = _those_on(obstacles | _unproven(config, is_persistent=False, may_cache=may_cache))
         return [], [f"KV tiers (not with {found})" if found else "KV tiers (need --kv-offloading-size)"]
     from vllm_ascend.utils import is_rc_device

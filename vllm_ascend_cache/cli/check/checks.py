@@ -110,7 +110,7 @@ async def _restore(asker: Asker, subject: _Subject, cache: str, wait: float) -> 
     """The answers that this cache had a part in. A tier is written in the background, so the first tries may miss."""
     restores: list[Answer] = []
     deadline, pause = time.monotonic() + wait, 0.1
-    while len(restores) < _NUM_RESTORES:
+    while sum(_num_hit(one, cache) >= subject.num_cached for one in restores) < _NUM_RESTORES:
         answer = await asker.cached(subject.tokens, subject.salt, cache)
         if num_hit := _num_hit(answer, cache):
             restores.append(answer)
@@ -186,6 +186,11 @@ def _judge_restores(subject: _Subject, scale: Scale, cache: str, restores: list[
     advice = ""
     if from_cold > scale.limit:
         status, advice = "failed", f"WRONG BLOCK: rounding does not explain this. Stop using this cache. {_REPORT}"
+    elif num_hit < subject.num_cached:
+        status, advice = (
+            "warning",
+            f"It returned only a part of the {subject.num_cached:,} tokens. Try a longer --wait.",
+        )
     elif not scale.can_tell:
         status, advice = "warning", "The hit works, but this test cannot prove that its blocks are right."
     figures = dict(hit_tokens=num_hit, first_token_seconds=seconds, difference=from_cold, from_device=from_device)
