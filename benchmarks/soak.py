@@ -1,8 +1,10 @@
 """`vllm bench serve` against a vision server with everything on, every cache too small, and clients that hang up.
 
+An operator meanwhile warms tenants' prompts and erases them.
+
     make servers && simulator/run [--line 0.35] python -m benchmarks.soak [MINUTES]
 
-It needs valkey-server on PATH. The exit status is 1 if a request failed.
+It needs valkey-server on PATH. The exit status is 1 if a request failed, or hit an erased block.
 """
 
 import itertools
@@ -57,6 +59,30 @@ def hang_up(server, stop, counts):
         counts["hung up"] += 1
 
 
+def operate(server, stop, counts, places):
+    """Each round warms a tenant, erases it or everything, and asks again."""
+
+    def run(*arguments, lines=None):
+        command = ["vllm-ascend-cache", *arguments, "--json"]
+        done = subprocess.run(command, input=lines, capture_output=True, text=True)
+        counts["failed"] += bool(done.returncode)
+
+    def num_cached(body):
+        answer = server.post("/v1/completions", **body, max_tokens=1, vllm_xargs={"cache_from": "device"}).json()
+        return sum(answer["kv_transfer_params"]["ascend_cache_hits"].values())
+
+    for turn in itertools.takewhile(lambda _: not stop.wait(10), itertools.count()):
+        body = {"prompt": "Warm. " * 60, "cache_salt": f"tenant {turn % 3}"}
+        run("warm", "-", "--url", str(server.client.base_url), "--priority", "100", lines=json.dumps(body))
+        counts["warmed and hit"] += num_cached(body) > 0
+        run("store", "clear", places[turn % 2], *([] if turn % 5 == 4 else ["--salt", body["cache_salt"]]))
+        time.sleep(2)
+        counts["failed"] += num_cached(body) > 0
+        counts["erasures"] += 1
+    for place in places:
+        run("store", "verify", place)
+
+
 def watch(server, stop, samples):
     root = psutil.Process(server.pid)
     while not stop.wait(2):
@@ -66,11 +92,10 @@ def watch(server, stop, samples):
         samples.append(np.sum(usage, 0))
 
 
-def soak(server, directory, seconds):
-    stop, samples, counts, aside = threading.Event(), [], Counter(), Counter()
-    threads = [
-        threading.Thread(target=job, args=(server, stop, into)) for job, into in [(watch, samples), (hang_up, aside)]
-    ]
+def soak(server, directory, seconds, places):
+    stop, samples, counts, aside, operations = threading.Event(), [], Counter(), Counter(), Counter()
+    jobs = [(watch, samples), (hang_up, aside), (operate, operations, places)]
+    threads = [threading.Thread(target=job, args=(server, stop, *rest)) for job, *rest in jobs]
     deadline = time.monotonic() + seconds
     for thread in threads:
         thread.start()
@@ -83,6 +108,7 @@ def soak(server, directory, seconds):
         for thread in threads:
             thread.join()
     counts.update(aside)
+    counts.update(operations)
     return counts, samples
 
 
@@ -105,7 +131,8 @@ def main():
             env = dict(STORE_URL=store.url, ENCODER_SIZE="2MiB", TRACE_FILE=str(root / "trace.jsonl"))
             env = disk(root / "disk", "30MiB") | {f"VLLM_ASCEND_CACHE_{key}": value for key, value in env.items()}
             with harness.server(root / "model", root, env, **OPTIONS) as server:
-                counts, samples = soak(server, root, 60 * float(next(iter(sys.argv[1:]), 10)))
+                seconds = 60 * float(next(iter(sys.argv[1:]), 10))
+                counts, samples = soak(server, root, seconds, [str(root / "disk"), store.url])
                 report(server, counts, samples)
     return bool(counts["failed"])
 

@@ -8,7 +8,9 @@ from hypothesis import strategies as st
 
 from tests.ut.kv_offload.support import NAMESPACE, identity, payload, reads_back
 from vllm_ascend_cache.storage.disk import DiskStore
+from vllm_ascend_cache.storage.erasures import Erasures
 from vllm_ascend_cache.storage.format import BLAKE3, HEADER_BYTES, XXH3, Damaged, header_for, verify_is
+from vllm_ascend_cache.storage.tags import NO_SALT, Tag, tenant_of
 
 BLOCK = identity(0)
 WHOLE = header_for(BLOCK, payload(BLOCK)) + b"".join(payload(BLOCK))
@@ -66,3 +68,27 @@ def test_a_directory_of_format_version_1_opens_whole(store):
     assert store.maintain() == (2, 2 * 8192)
     assert all(reads_back(store, identity(number, epoch), size=64, lane=16) for number in range(2))
     assert [problem for _, problem in store.verify()] == [None, None]
+
+
+def test_tags_erasures_model_records_and_priorities_of_format_version_1_open_whole(tmp_path):
+    shutil.copytree(Path(__file__).parents[1] / "fixtures/disk-v1-tags", tmp_path, dirs_exist_ok=True)
+    store, tenant, erased_at = DiskStore(tmp_path, 8192), tenant_of("sälz"), 1_800_000_000_000
+    names = [identity(number, store.epoch(NAMESPACE)) for number in range(3)]
+    assert all(reads_back(store, name, size=64, lane=16) for name in names)
+    tags = {entry.header.identity: entry.header.tag for entries in store.scan() for entry in entries}
+    assert [tags[name] for name in names] == [Tag(NO_SALT), Tag(tenant), Tag(tenant, erased_at)]
+    assert store.erasures().times == {tenant: erased_at} and store.models() == {NAMESPACE: ["Qwen/Qwen3-8B"]}
+    store.refresh(names[1:])
+    assert store.maintain() == (1, 8192) and store.contains(names) == [True, False, False]
+
+
+def test_a_tag_changes_only_what_the_first_release_takes_for_padding():
+    tagged = header_for(BLOCK, payload(BLOCK), Tag(tenant_of("s"), 5))
+    assert tagged[:4032] == WHOLE[:4032] and not any(WHOLE[4032:4064]) and any(tagged[4032:4064])
+    check(tagged + WHOLE[HEADER_BYTES:])
+
+
+def test_a_damaged_record_of_erasures_is_an_empty_one():
+    record = Erasures({tenant_of("s"): 5}).encode()
+    assert Erasures.decode(record).times == {tenant_of("s"): 5}
+    assert not any(Erasures.decode(one).times for one in (record[:-1], record[:-1] + b"\6", b"", bytes(len(record))))
