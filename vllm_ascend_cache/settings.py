@@ -32,13 +32,13 @@ class Settings(BaseModel):
     max_priority: int = Field(default=100, ge=0, le=100, description="a whole number from 0 to 100")
     max_ttl: float = Field(default=3600, gt=0, description="a number of seconds above 0")
     priority_share: float = Field(default=0.5, ge=0, le=1, description="a number from 0 to 1")
-    trace_file: Path | None = Field(default=None, description="a file's path")
+    trace_file: Path | None = Field(default=None, description="a file path")
     trace_size: ByteSize = Field(default=ByteSize(256 << 20), gt=0, description="a size above 0, such as 500MiB or 2GB")
     trace_secret: SecretStr | None = Field(default=None, description="any text that nobody can guess")
-    disk_dir: Path | None = Field(default=None, description="a directory's path")
+    disk_dir: Path | None = Field(default=None, description="a directory path")
     disk_size: ByteSize | None = Field(default=None, gt=0, description="a size above 0, such as 500GiB or 2 TB")
     disk_write_rate: ByteSize = Field(
-        default=ByteSize(256 << 20), description="bytes a second, such as 100MB; 0 for any"
+        default=ByteSize(256 << 20), description="bytes per second, such as 100MB; 0 for no limit"
     )
     store_url: SecretStr | None = Field(default=None, description="a valkey://, valkeys://, redis:// or rediss:// URL")
     store_ttl: int = Field(default=86400, gt=0, lt=2**31, description="a whole number of seconds above 0")
@@ -46,8 +46,8 @@ class Settings(BaseModel):
     event_format: Literal["router", "vllm"] | None = Field(default=None, description="router or vllm")
     event_bind: bool = Field(default=False, description="0 or 1")
     # None stands for a share of the free RAM.
-    encoder_size: ByteSize | None = Field(default=None, description="a size such as 4GiB; 0 for none")
-    processor_dir: Path | None = Field(default=None, description="a directory's path")
+    encoder_size: ByteSize | None = Field(default=None, description="a size such as 4GiB; 0 to turn it off")
+    processor_dir: Path | None = Field(default=None, description="a directory path")
     tier_timeout: float = Field(default=5, gt=0, le=3600, description="a number of seconds above 0, up to 3600")
 
 
