@@ -1,4 +1,4 @@
-"""Runs `warm` and `check` against a server of the harness."""
+"""Runs the operator's commands beside a server of the harness."""
 
 import json
 import subprocess
@@ -29,6 +29,13 @@ def check(server: Server) -> tuple[int, dict[str, dict[str, Any]]]:
     """The exit status, and the report's entries by their check."""
     status, report = _run("check", server.client.base_url)
     return status, {one["check"]: one for one in report["checks"]}
+
+
+def clear(place: object, *flags: str) -> int:
+    """How many entries it removed."""
+    status, summary = _run("store", "clear", place, *flags)
+    assert status == 0, summary
+    return int(summary["entries"])
 
 
 class UploadFault:

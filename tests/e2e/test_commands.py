@@ -92,7 +92,8 @@ def test_the_demo_shows_more_answers_reproduced_with_the_plugin():
     assert stock < ours
 
 
-@pytest.mark.parametrize("kind", ["dense", pytest.param("hybrid", marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("kind", ["dense", "hybrid"])
 def test_the_example_flags_start_a_server_with_nothing_idle(request, kind, tmp_path):
     model, command = request.getfixturevalue(f"{kind}_model"), [EXAMPLES / "serve.sh", kind]
     options = dict(kv_offloading_size=0.1, skip_tokenizer_init=kind == "dense", enforce_eager=False)

@@ -126,7 +126,8 @@ print("WORKER", config.parallel_config.worker_cls)
 """
 
 
-@pytest.mark.parametrize("place", ["last", pytest.param("first", marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("place", ["last", "first"])
 def test_any_order_among_the_plugins_will_do(lookup_model, tmp_path, place):
     command = [sys.executable, "-c", IN_ORDER, place, lookup_model, json.dumps(BASE_OPTIONS)]
     done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)

@@ -12,7 +12,7 @@ from tests.e2e import workloads
 
 FILTERS = dict(temperature=0.5, top_k=6)
 # `test_serve` and `test_speculation` run the other two modes in every test run.
-MODES = ["raw_logits", "processed_logprobs"]
+MODES = [pytest.param("raw_logits", marks=harness.full_except_on("0.30")), "processed_logprobs"]
 MODES += [pytest.param(mode, marks=pytest.mark.full) for mode in ("raw_logprobs", "processed_logits")]
 
 

@@ -5,6 +5,7 @@ The commands for a running server use it too, since it has every tier.
 
 import json
 import os
+import re
 import signal
 import subprocess
 
@@ -13,7 +14,7 @@ import pytest
 import yaml
 
 from rigs import harness, servers
-from rigs.commands import UploadFault, check, warm
+from rigs.commands import UploadFault, check, clear, warm
 from rigs.media import TEMPLATE, as_url, chat, image
 from rigs.stopping import WRITING, accounts, has_ended, stalled, turns_away
 from rigs.tiers import IS_SIMULATED, disk
@@ -97,6 +98,39 @@ def test_a_warmed_request_hits_and_the_time_that_it_saved_is_counted(server, pro
     assert (first["warmed_lines"], first["cached_tokens"]) == (1, 0)
     assert second["cached_tokens_by_cache"] == dict(device=128, host=0, disk=0, store=0)
     wait_until(lambda: prometheus("query", query=f"{saved} > {before}")["result"])
+
+
+def test_of_two_warmed_tenants_the_erased_one_is_gone_and_cold_and_the_other_hits(server, store, directory, tmp_path):
+    places = directory / "disk", store.url
+
+    def cached_tokens(salt):
+        return warm(server, tmp_path, [dict(prompt=" six" * 130, cache_salt=salt)])["cached_tokens"]
+
+    def stored(salt):
+        return [clear(place, "--salt", salt, "--dry-run") for place in places]
+
+    assert [cached_tokens(salt) for salt in ("erased", "other") * 2] == [0, 0, 128, 128]
+    wait_until(lambda: stored("erased") == stored("other") == [1, 1])
+    assert clear(places[0], "--salt", "erased") == 1
+    wait_until(lambda: stored("erased") == [0, 0])  # The engine erases its other tier.
+    assert stored("other") == [1, 1]
+    assert [cached_tokens(salt) for salt in ("other", "erased", "erased")] == [128, 0, 128]
+
+
+def test_a_request_that_stores_nothing_leaves_neither_blocks_nor_media(server):
+    def held():
+        return re.findall(r"^vllm:mm_host_cache_bytes\{.*", server.metrics(), re.MULTILINE)
+
+    def hits(**options):
+        body = dict(messages=chat(" seven" * 130, as_url(image(2))), max_tokens=2)
+        answer = server.post("/v1/chat/completions", **body, vllm_xargs=options | {"cache_from": "device"})
+        return sum(answer.raise_for_status().json()["kv_transfer_params"]["ascend_cache_hits"].values())
+
+    before = held()
+    assert [hits(cache_store=0), hits(cache_store=0)] == [0, 0]
+    assert held() == before
+    assert [hits(), hits(cache_store=0)] == [0, 128]
+    assert held() != before
 
 
 def test_check_restores_from_every_tier(server):

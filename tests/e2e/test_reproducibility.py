@@ -28,20 +28,23 @@ ENGINES = {
         dict(additional_config={"enable_async_exponential": True} if harness.LINE == "0.23" else {}),
     ),
 }
-MARKS = {"two_shards": pytest.mark.line("0.23"), "cramped_sync": pytest.mark.full}
-MARKS["batch_invariant"] = harness.full_except_on("0.23")
-if harness.LINE == "0.23":
-    MARKS["two_ranks"] = pytest.mark.full  # `two_shards` has two ranks too.
+# `make test` runs every test on these engines, and the second set of tests on one engine with two ranks.
+QUICK_ENGINES = {"cramped_async_spawned", "roomy"} if harness.LINE == "0.35" else {"cramped_async_spawned"}
+QUICK_ON_RANKS = ("test_our_classes", "test_in_a_batch", "test_golden_tokens", "test_nothing_is_remembered")
+RANKS = "two_shards" if harness.LINE == "0.23" else "two_ranks"
+
+
+def pytest_generate_tests(metafunc):
+    if "name" in metafunc.fixturenames:
+        quick = QUICK_ENGINES | ({RANKS} if metafunc.function.__name__.startswith(QUICK_ON_RANKS) else set())
+        names = [name for name in ENGINES if name != "two_shards" or name == RANKS]
+        cases = [pytest.param(name, marks=() if name in quick else pytest.mark.full) for name in names]
+        metafunc.parametrize("name", cases, scope="module")
 
 
 def start(model, directory, env, options):
     options = options | sampling_options.engine_options(directory / "tokenizer")
     return harness.engine(model, directory, env, enable_prefix_caching=True, **options)
-
-
-@pytest.fixture(scope="module", params=[pytest.param(name, marks=MARKS.get(name, ())) for name in ENGINES])
-def name(request):
-    return request.param
 
 
 @pytest.fixture(scope="module")
@@ -180,6 +183,7 @@ def stock(lookup_model, tmp_path_factory):
         yield running
 
 
+@harness.full_except_on("0.23")
 class TestStock:
     """The same workloads see the faults that the plugin fixes."""
 

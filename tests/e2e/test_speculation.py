@@ -119,9 +119,8 @@ def greedy(engine, prompts):
     return [list(output.outputs[0].token_ids) for output in outputs], [output.num_cached_tokens for output in outputs]
 
 
-@pytest.mark.parametrize(
-    "options", [mtp(3, async_scheduling=True), pytest.param(mtp(3, async_scheduling=False), marks=pytest.mark.full)]
-)
+@pytest.mark.full  # connector/test_hybrid.py judges such an engine in every test run.
+@pytest.mark.parametrize("options", [mtp(3, async_scheduling=True), mtp(3, async_scheduling=False)])
 def test_mtp_with_prefix_caching_keeps_a_hybrid_models_state_right(hybrid_model, greedy_cases, options, tmp_path):
     prompts, expected = greedy_cases
     with harness.engine(hybrid_model, tmp_path, **options) as engine:

@@ -2,6 +2,7 @@
 
 import pytest
 
+from rigs.harness import full_except_on
 from rigs.tiers import EXACT, ask, count, disk, prompt, start, wipe
 from rigs.tiny_models import HYBRID_OPTIONS
 from tests.e2e.test_speculation import NGRAM
@@ -12,7 +13,7 @@ MODELS = {"dense": dict(skip_tokenizer_init=True), "hybrid": HYBRID_OPTIONS}
 @pytest.mark.parametrize(
     ("name", "ranks"),
     [
-        ("dense", 1),
+        pytest.param("dense", 1, marks=full_except_on("0.30")),
         *(pytest.param(*case, marks=pytest.mark.full) for case in [("dense", 2), ("hybrid", 1), ("hybrid", 2)]),
     ],
 )

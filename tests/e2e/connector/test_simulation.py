@@ -19,7 +19,7 @@ from vllm_ascend_cache.adapters.v0_23 import restores, scheduler
 from vllm_ascend_cache.kv_offload.io.lease import Lease
 from vllm_ascend_cache.kv_offload.scheduler.prefix_search import PrefixSearch
 
-SEEDS_PER_TEST = 100
+SEEDS = [range(40), range(40, 100), *(range(first, first + 100) for first in range(100, 2000, 100))]
 EVENTS = (
     *("aborts", "preemptions", "hand-offs", "reloads", "external resets", "forced resets during a load"),
     *("errors", "timeouts", "erasures", "blocks loaded", "entries checked", "hits checked"),
@@ -37,11 +37,11 @@ def quiet():
 
 
 @pytest.mark.parametrize(
-    "first", [0, *(pytest.param(first, marks=pytest.mark.full) for first in range(100, 2000, SEEDS_PER_TEST))]
+    "seeds", [SEEDS[0], *(pytest.param(seeds, marks=pytest.mark.full) for seeds in SEEDS[1:])], ids=str
 )
-def test_no_wrong_kv_no_hang_no_leak_and_no_missed_hit(first):
+def test_no_wrong_kv_no_hang_no_leak_and_no_missed_hit(seeds):
     counts = Counter()
-    for seed in range(first, first + SEEDS_PER_TEST):
+    for seed in seeds:
         scenario = Scenario(seed)
         try:
             counts += scenario.run().counts
@@ -131,6 +131,7 @@ FAULTS = [
 ]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("error", "removals", "applies"), FAULTS)
 def test_the_simulation_finds_a_fault_whose_fix_is_taken_out(error, removals, applies):
     with ExitStack() as stack, pytest.raises(error):

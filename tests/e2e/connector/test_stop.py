@@ -24,8 +24,8 @@ OPTIONS = dict(skip_tokenizer_init=True, kv_offloading_size=0.05)
 PAST_THE_KILL = 7
 
 
-def case(name, *values, marks=pytest.mark.full):
-    return pytest.param(*values, id=name, marks=marks)
+def case(name, *values):
+    return pytest.param(*values, id=name, marks=pytest.mark.full)
 
 
 def fifty_blocks():
@@ -62,7 +62,7 @@ def assert_all_saved(directory, log):
 @pytest.mark.parametrize(
     ("send", "number"),
     [
-        case("SIGTERM", os.kill, signal.SIGTERM, marks=harness.full_except_on("0.23")),
+        case("SIGTERM", os.kill, signal.SIGTERM),
         case("SIGTERM to the group", os.killpg, signal.SIGTERM),
         case("Ctrl-C", os.killpg, signal.SIGINT),
     ],

@@ -114,7 +114,7 @@ def test_the_official_recipes_flags_are_named_as_leaving_both_caches_idle(config
         assert "encoder cache (needs VLLM_ASCEND_CACHE_ENCODER_SIZE" in configure(model=vision_model)[1][0]
 
 
-@harness.full_except_on("0.30")
+@pytest.mark.full
 def test_two_api_servers_process_each_image_once_between_them(vision_model, tmp_path):
     urls, served_by = list(as_users_send_them().values()), set()
     options = dict(api_server_count=2, chat_template=TEMPLATE, max_model_len=256, max_num_batched_tokens=256)

@@ -60,7 +60,9 @@ def test_a_hybrid_models_prioritised_prefix_survives_a_flood_and_gives_the_same_
     assert "4 held by priority" in log
 
 
-@pytest.mark.parametrize("api_servers", [1, pytest.param(2, marks=pytest.mark.full)])
+@pytest.mark.parametrize(
+    "api_servers", [pytest.param(1, marks=harness.full_except_on("0.35")), pytest.param(2, marks=pytest.mark.full)]
+)
 def test_a_server_takes_priorities_shows_its_pool_and_records_a_trace(dense_model, tmp_path, api_servers):
     trace = tmp_path / "trace.jsonl"
     options = dict(skip_tokenizer_init=True, num_gpu_blocks_override=13, enable_prompt_tokens_details=True)
