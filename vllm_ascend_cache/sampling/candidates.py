@@ -35,6 +35,7 @@ def draw(logits: torch.Tensor, rows: Sequence[Row], noise: np.ndarray, keep_scor
     )
     kth = cutoff.kth_column([row.options.top_k for row in rows], device)
 
+    # Without this copy, the last group's launches would cost what it saves. A card mishandles a write to a slice.
     padded = partition.pad(logits).contiguous()
     best, groups = _candidates(padded, depth, partition)
     # A group has at most 2,048 tokens, so float16 counts them exactly.
