@@ -32,4 +32,4 @@ def add_server_flags(parser: argparse.ArgumentParser, default_rank: int | None) 
         metavar="SECONDS",
         help="how long to wait for one answer (default: %(default)s)",
     )
-    parser.add_argument("--json", action="store_true", help="print one JSON object in place of the text")
+    parser.add_argument("--json", action="store_true", help="print one JSON object instead of the text")

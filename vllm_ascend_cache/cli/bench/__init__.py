@@ -1,4 +1,4 @@
-"""`vllm-ascend-cache bench`: our code beside the installed stock code, on the device at hand."""
+"""`vllm-ascend-cache bench`: measures the plugin and the installed vllm-ascend on this machine's device."""
 
 import argparse
 import contextlib
@@ -17,7 +17,7 @@ class _Unavailable(Exception):
 def add_parser(subparsers: argparse._SubParsersAction) -> None:
     parser = subparsers.add_parser(
         "bench",
-        help="time our code beside stock vllm-ascend",
+        help="compare the plugin's speed with upstream vllm-ascend",
         description=__doc__,
         formatter_class=argparse.ArgumentDefaultsHelpFormatter,
     )
@@ -26,16 +26,16 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
         nargs="?",
         default="all",
         choices=[*_SUBJECTS, "all"],
-        help="one call of each sampler; blocks between device and host; or the disk and store of your settings",
+        help="what to time: one sampling step, block copies between device and host, or your disk and store",
     )
     parser.add_argument(
-        "--model", default=DEFAULT_MODEL, help="sampler: a name or directory, run on the CPU for logits"
+        "--model", default=DEFAULT_MODEL, help="sampler: a model name or directory; it runs on the CPU to give logits"
     )
     parser.add_argument("--vocab", nargs="+", type=int, default=[151_936, 248_320], help="sampler: vocabulary sizes")
     parser.add_argument("--batch", nargs="+", type=int, default=[1, 8, 32, 128], help="sampler: batch sizes")
-    parser.add_argument("--blocks", type=int, default=32, help="copies and tiers: blocks of 18.9 MB to move")
-    parser.add_argument("--repeats", type=int, default=3, help="timed runs of each case")
-    parser.add_argument("--json", action="store_true", help="print a list of objects in place of the tables")
+    parser.add_argument("--blocks", type=int, default=32, help="copies and tiers: how many 18.9 MB blocks to move")
+    parser.add_argument("--repeats", type=int, default=3, help="how many times to run each case")
+    parser.add_argument("--json", action="store_true", help="print a JSON list instead of the tables")
     parser.set_defaults(run=run, refuse=parser.error)
 
 

@@ -9,7 +9,7 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
     parser = subparsers.add_parser(
         "check",
         help="test that a running server's caches give right answers",
-        description="Tests a running server: seeded answers, and a hit from each cache against a cold prompt. "
+        description="Tests that seeded answers are reproducible, and that a hit from each cache matches a cold prompt. "
         "The report has no prompt text, address or key, so you can paste it into a bug report.",
         epilog=f"{KEY_HELP} The exit status is 1 if a check failed, and 2 if the server cannot be tested.",
     )

@@ -1,4 +1,4 @@
-"""`vllm-ascend-cache doctor`: checks this installation and its device. The output holds no secret."""
+"""`vllm-ascend-cache doctor`: checks this installation and its device. The output contains no secrets."""
 
 import argparse
 import json
@@ -9,9 +9,9 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
         "doctor",
         help="check the installation, the settings and the device",
         description=__doc__,
-        epilog="Run it with the environment of your server. It exits with 1 if a check failed.",
+        epilog="Run it with your server's environment variables. The exit status is 1 if a check failed.",
     )
-    parser.add_argument("--json", action="store_true", help="print a list of objects in place of the text")
+    parser.add_argument("--json", action="store_true", help="print a JSON list instead of the text")
     parser.set_defaults(run=run)
 
 

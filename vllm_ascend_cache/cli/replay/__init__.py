@@ -16,7 +16,7 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
     parser = subparsers.add_parser(
         "replay",
         help="find out how much cache a request trace needs",
-        description="Run a request trace through the retention policy that serves, and report the hit rate by size.",
+        description="Runs a trace through the server's eviction policy, and reports the hit rate by cache size.",
         epilog="Example: vllm-ascend-cache replay trace.jsonl --model Qwen/Qwen3-8B --gib 16 64 256",
     )
     parser.add_argument(
@@ -32,7 +32,7 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
         nargs="+",
         action="extend",
         metavar="N",
-        help="each replica's device cache, in the trace's blocks (default: six sizes, up to all that it can use)",
+        help="each replica's device cache, in blocks (default: six sizes, up to what the trace can use)",
     )
     sizes.add_argument(
         "--gib",
@@ -40,14 +40,17 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
         nargs="+",
         action="extend",
         metavar="G",
-        help="each replica's device cache over all its ranks, such as 16 or 16GiB; needs --model",
+        help="each replica's device cache for all its ranks together, such as 16 or 16GiB; needs --model",
     )
-    for flag, meaning in [("--host-gib", "each replica's host tier"), ("--disk-gib", "the disk that replicas share")]:
+    for flag, meaning in [("--host-gib", "each replica's host tier"), ("--disk-gib", "the shared disk tier")]:
         parser.add_argument(
-            flag, type=_gib(0), nargs="+", action="extend", metavar="G", help=f"{meaning}; 0 is none; needs --model"
+            flag, type=_gib(0), nargs="+", action="extend", metavar="G", help=f"{meaning}; 0 for none; needs --model"
         )
     parser.add_argument(
-        "--replicas", type=_number(int, 1, MAX_REPLICAS), metavar="N", help="engines behind a router (default: 1)"
+        "--replicas",
+        type=_number(int, 1, MAX_REPLICAS),
+        metavar="N",
+        help="number of engines behind a router (default: 1)",
     )
     parser.add_argument(
         "--route", choices=ROUTES, nargs="+", action="extend", help="how requests reach the replicas (default: both)"
@@ -59,10 +62,15 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
         help="tokens for each id in the trace (default: read or inferred from the trace; 128 for a request log)",
     )
     parser.add_argument(
-        "--policy", choices=POLICIES, nargs="+", action="extend", help="policies to compare (default: default lru)"
+        "--policy",
+        choices=POLICIES,
+        nargs="+",
+        action="extend",
+        help="eviction policies to compare (default: default lru)",
     )
     parser.add_argument(
-        "--model", help="a model's directory or hub name, for sizes in GiB, the prefill time saved and the tokenizer"
+        "--model",
+        help="a model's directory or Hugging Face name, for sizes in GiB, saved prefill time and the tokenizer",
     )
     parser.add_argument(
         "--prefill-speed",
@@ -75,10 +83,10 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
         type=_number(int, 1, 10**9),
         default=2048,
         metavar="N",
-        help="your server's, for a hybrid model: each prefill chunk leaves a state (default: %(default)s)",
+        help="your server's value; it matters only for a hybrid model (default: %(default)s)",
     )
-    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw hit rate against size: .png, .svg, .pdf, .jpg")
-    parser.add_argument("--json", action="store_true", help="print a JSON list in place of the table")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="plot hit rate against size: .png, .svg, .pdf, .jpg")
+    parser.add_argument("--json", action="store_true", help="print a JSON list instead of the table")
     parser.set_defaults(run=_run)
 
 

@@ -1,4 +1,4 @@
-"""`vllm-ascend-cache store`: look into, check or empty a disk tier or a shared store. Safe beside running engines."""
+"""`vllm-ascend-cache store`: inspects, verifies or erases a disk tier or a shared store. Safe while engines run."""
 
 import argparse
 import json
@@ -14,13 +14,13 @@ if TYPE_CHECKING:
 _ACTIONS = {
     "stats": "list the models and namespaces, with their entries, bytes and last use",
     "verify": "read and check every entry, and remove the damaged ones; exit with 1 if there were any",
-    "clear": "erase every entry, or those that meet all the options",
+    "clear": "erase every entry, or only the entries that match all the options",
 }
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 
 
 def add_parser(subparsers: argparse._SubParsersAction) -> None:
-    parser = subparsers.add_parser("store", help="inspect or empty a disk tier or a store", description=__doc__)
+    parser = subparsers.add_parser("store", help="inspect or erase a disk tier or a shared store", description=__doc__)
     actions = parser.add_subparsers(title="actions", metavar="ACTION", dest="action", required=True)
     for name, purpose in _ACTIONS.items():
         action = actions.add_parser(name, help=purpose, description=purpose)
@@ -28,9 +28,9 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
             "place",
             nargs="?",
             metavar="DIR|URL",
-            help="default: VLLM_ASCEND_CACHE_DISK_DIR or VLLM_ASCEND_CACHE_STORE_URL, whichever is set",
+            help="a disk tier or a shared store (default: VLLM_ASCEND_CACHE_DISK_DIR or VLLM_ASCEND_CACHE_STORE_URL)",
         )
-        action.add_argument("--json", action="store_true", help="print an object in place of the text")
+        action.add_argument("--json", action="store_true", help="print one JSON object instead of the text")
         if name == "clear":
             _add_selection(action)
     parser.set_defaults(run=run)
@@ -38,12 +38,16 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
 
 def _add_selection(clear: argparse.ArgumentParser) -> None:
     several: dict[str, Any] = dict(action="append", type=_not_empty)
-    clear.add_argument("--salt", metavar="S", help="those of requests with this cache_salt; may be repeated", **several)
-    clear.add_argument("--model", metavar="M", help="those of this model or namespace; may be repeated", **several)
-    clear.add_argument("--older-than", metavar="AGE", type=_seconds, help="those unused for this long: 90m, 12h, 7d")
-    clear.add_argument("--stale", action="store_true", help="those that a reset or an erasure has put out of reach")
-    clear.add_argument("--untagged", action="store_true", help="those that do not say whose they are")
-    clear.add_argument("--dry-run", action="store_true", help="count them, and change nothing")
+    clear.add_argument("--salt", metavar="S", help="only entries with this cache_salt; can be repeated", **several)
+    clear.add_argument("--model", metavar="M", help="only this model or namespace; can be repeated", **several)
+    clear.add_argument(
+        "--older-than", metavar="AGE", type=_seconds, help="only entries not used for this long, such as 90m, 12h or 7d"
+    )
+    clear.add_argument("--stale", action="store_true", help="only entries made obsolete by a reset or an erasure")
+    clear.add_argument(
+        "--untagged", action="store_true", help="only entries from the first release, with no tenant tag"
+    )
+    clear.add_argument("--dry-run", action="store_true", help="count the entries, and change nothing")
 
 
 def _not_empty(text: str) -> str:
