@@ -36,12 +36,31 @@ FORK = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
 _READ_ON_IMPORT = {"NPU_STANDIN_SATURATE", "VLLM_BATCH_INVARIANT", "VLLM_LOGGING_LEVEL"}
 multiprocessing.set_forkserver_preload(["vllm.entrypoints.llm"])
 
+_ARCHITECTURES = ["Qwen3ForCausalLM", "Qwen3VLForConditionalGeneration", "Qwen3_5ForConditionalGeneration"]
+_ARCHITECTURES += ["Qwen3_5MTP", "LlamaForCausalLM", "MistralForCausalLM", "TransformersForCausalLM"]
+
 _llm = None
 
 
 def full_except_on(line):
     """For a slow test of code that the lines share: `make test` runs it on one of them."""
     return pytest.mark.line(LINE) if line == LINE else pytest.mark.full
+
+
+def _inspect_models():
+    from vllm.model_executor.models import registry
+    from vllm.plugins import load_general_plugins
+
+    load_general_plugins()
+    with mock.patch.object(registry, "_run_in_subprocess", lambda inspect: inspect()):
+        for name in _ARCHITECTURES:
+            registry.ModelRegistry.models[name].inspect_model_cls()
+
+
+def inspect_models():
+    """Fills vLLM's cache of what each model class can do. Left to itself, it imports everything anew for each."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
+        pool.submit(_inspect_models).result(TIMEOUT)
 
 
 def _start(log, model, options, env):

@@ -3,12 +3,17 @@ import logging
 import pytest
 
 from rigs import tiny_models
-from rigs.harness import BASE_OPTIONS, LINE
+from rigs.harness import BASE_OPTIONS, LINE, inspect_models
 from vllm_ascend_cache import settings
 
 
 def pytest_collection_modifyitems(items):
     items[:] = [item for item in items if all(LINE in mark.args for mark in item.iter_markers("line"))]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def inspected_models():
+    inspect_models()
 
 
 def _model_fixture(name):

@@ -60,6 +60,7 @@ def test_the_doctor_says_what_to_do_when_vllm_would_not_load_us(configured):
     assert "did not call our entry point" in done.stdout and "Did you mean" in done.stdout
 
 
+@harness.full_except_on("0.23")
 def test_bench_times_each_part_beside_stock(configured, tmp_path):
     done = configured("bench --vocab 5000 --batch 2 --blocks 2 --repeats 1 --json")
     assert done.returncode == 0, done.stderr

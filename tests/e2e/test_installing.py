@@ -44,8 +44,8 @@ def package(kind, source, python, directory):
     return built
 
 
-@pytest.mark.parametrize("kind", ["wheel", *(pytest.param(kind, marks=pytest.mark.full) for kind in ("sdist", "git"))])
-def test_it_installs_alone_and_runs_the_offline_example(kind, source, tmp_path):
+def install_alone(kind, source, tmp_path):
+    """Returns the image's Python, and the options to run it with."""
     venv.create(image := tmp_path / "image")
     (packages,), python = image.glob("lib/*/site-packages"), image / "bin" / "python"
     (packages / "image.pth").write_text("\n".join(site.getsitepackages()))
@@ -59,6 +59,18 @@ def test_it_installs_alone_and_runs_the_offline_example(kind, source, tmp_path):
     assert {path.name.partition("-")[0] for path in packages.iterdir()} == {"image.pth", "vllm_ascend_cache"}
     assert "store" in run(image / "bin" / "vllm-ascend-cache", "--help", **options)
 
+    return python, options
+
+
+def test_a_wheel_installs_alone(source, tmp_path):
+    python, options = install_alone("wheel", source, tmp_path)
+    assert "vllm-ascend-cache" in run(python.with_name("vllm-ascend-cache"), "--version", **options)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
+def test_it_installs_alone_and_runs_the_offline_example(kind, source, tmp_path):
+    python, options = install_alone(kind, source, tmp_path)
     printed = run(python, shutil.copy(harness.EXAMPLES / "offline.py", tmp_path), **options)
     assert "Active: sampler; decode reserve; retention (default); KV tiers (host)" in printed
     assert "The host tier gave 128 tokens." in printed

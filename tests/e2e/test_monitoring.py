@@ -93,7 +93,7 @@ def test_every_panel_has_data(server, prometheus):
 def test_a_warmed_request_hits_and_the_time_that_it_saved_is_counted(server, prometheus, tmp_path):
     saved = 'vllm:prefill_saved_seconds_total{source="device"}'
     before = float(prometheus("query", query=saved)["result"][0]["value"][1])
-    body = dict(messages=chat(" five" * 130, as_url(image(1))), max_completion_tokens=10**6, n=2, stream=True)
+    body = dict(messages=chat("Warmed" + " one" * 130, as_url(image(1))), max_completion_tokens=10**6, n=2, stream=True)
     first, second = (warm(server, tmp_path, [body], "--priority=50") for _ in range(2))
     assert (first["warmed_lines"], first["cached_tokens"]) == (1, 0)
     assert second["cached_tokens_by_cache"] == dict(device=128, host=0, disk=0, store=0)
@@ -122,7 +122,7 @@ def test_a_request_that_stores_nothing_leaves_neither_blocks_nor_media(server):
         return re.findall(r"^vllm:mm_host_cache_bytes\{.*", server.metrics(), re.MULTILINE)
 
     def hits(**options):
-        body = dict(messages=chat(" seven" * 130, as_url(image(2))), max_tokens=2)
+        body = dict(messages=chat("Private" + " one" * 130, as_url(image(2))), max_tokens=2)
         answer = server.post("/v1/chat/completions", **body, vllm_xargs=options | {"cache_from": "device"})
         return sum(answer.raise_for_status().json()["kv_transfer_params"]["ascend_cache_hits"].values())
 

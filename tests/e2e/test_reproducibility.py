@@ -19,24 +19,23 @@ STOCK = {"VLLM_ASCEND_CACHE_ENABLE": "0"}
 
 ENGINES = {
     "roomy": ({"VLLM_LOGGING_LEVEL": "DEBUG"}, ROOMY),
-    "cramped_async_spawned": (NO_RESERVE | SPAWN, CRAMPED | dict(async_scheduling=True)),
+    "cramped_async": (NO_RESERVE, CRAMPED | dict(async_scheduling=True)),
     "two_ranks": ({}, dict(tensor_parallel_size=2, max_num_batched_tokens=200)),
     "two_shards": ({}, dict(tensor_parallel_size=2, additional_config={"enable_reduce_sample": True})),
-    "cramped_sync": (NO_RESERVE, CRAMPED | dict(async_scheduling=False)),
+    "cramped_sync_spawned": (NO_RESERVE | SPAWN, CRAMPED | dict(async_scheduling=False)),
     "batch_invariant": (
         {"VLLM_BATCH_INVARIANT": "1", "VLLM_ASCEND_CACHE_FULL_SORT": "1"},
         dict(additional_config={"enable_async_exponential": True} if harness.LINE == "0.23" else {}),
     ),
 }
-# `make test` runs every test on these engines, and the second set of tests on one engine with two ranks.
-QUICK_ENGINES = {"cramped_async_spawned", "roomy"} if harness.LINE == "0.35" else {"cramped_async_spawned"}
+# `make test` runs every test on one engine, and these tests on two ranks as well.
 QUICK_ON_RANKS = ("test_our_classes", "test_in_a_batch", "test_golden_tokens", "test_nothing_is_remembered")
 RANKS = "two_shards" if harness.LINE == "0.23" else "two_ranks"
 
 
 def pytest_generate_tests(metafunc):
     if "name" in metafunc.fixturenames:
-        quick = QUICK_ENGINES | ({RANKS} if metafunc.function.__name__.startswith(QUICK_ON_RANKS) else set())
+        quick = ("cramped_async", RANKS if metafunc.function.__name__.startswith(QUICK_ON_RANKS) else None)
         names = [name for name in ENGINES if name != "two_shards" or name == RANKS]
         cases = [pytest.param(name, marks=() if name in quick else pytest.mark.full) for name in names]
         metafunc.parametrize("name", cases, scope="module")
@@ -183,7 +182,7 @@ def stock(lookup_model, tmp_path_factory):
         yield running
 
 
-@harness.full_except_on("0.23")
+@pytest.mark.full
 class TestStock:
     """The same workloads see the faults that the plugin fixes."""
 

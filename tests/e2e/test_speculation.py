@@ -33,7 +33,11 @@ def assert_every_length_of_rollback_occurred(engine):
     scope="class",
     params=[
         pytest.param(("hybrid_lookup", mtp(3, async_scheduling=True)), id="mtp_async"),
-        pytest.param(("lookup", dict(speculative_config=NGRAM)), id="ngram", marks=pytest.mark.line("0.23", "0.30")),
+        pytest.param(
+            ("lookup", dict(speculative_config=NGRAM)),
+            id="ngram",
+            marks=[pytest.mark.line("0.23", "0.30"), harness.full_except_on("0.23")],
+        ),
         pytest.param(("hybrid_lookup", mtp(1, async_scheduling=False)), id="mtp_sync", marks=pytest.mark.full),
         pytest.param(("hybrid_lookup", mtp(2, tensor_parallel_size=2)), id="mtp_two_ranks", marks=pytest.mark.full),
         pytest.param(

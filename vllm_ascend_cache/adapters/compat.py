@@ -173,6 +173,11 @@ def num_dropped_blocks(scheduler: Scheduler) -> int:
     return int(is_0_23() and scheduler.use_eagle)
 
 
+def num_in_flight_tokens(request: Request) -> int:
+    """Those for which vLLM holds earlier blocks back. 0.23 holds none."""
+    return 0 if is_0_23() else request.num_in_flight_tokens
+
+
 def keep_shared_prefix_state(request: Request, num_tokens: int) -> None:
     """From 0.30 on, vLLM looks here for a state that it must neither skip nor demote."""
     if not is_0_23():

@@ -281,6 +281,28 @@ def test_an_external_reset_reaches_every_tier_and_every_engine(first, second, di
     assert ask(second, tokens) == (answer, 3 * BLOCK)
 
 
+def test_an_erased_tenant_is_cold_on_both_engines_and_another_still_hits(first, second, directory):
+    engines, tokens = (first, second), prompt(2 * BLOCK + 9)
+
+    def hits(engine, salt, nearest="device"):
+        options = SEEDED | {"extra_args": {"cache_from": nearest}}
+        (output,) = engine.generate([{"prompt_token_ids": tokens, "cache_salt": salt}], [options])
+        settle(engine)
+        answers.append(answer_of(output))
+        return [name for name, count in output.kv_transfer_params["ascend_cache_hits"].items() if count]
+
+    answers = []
+    assert [hits(first, salt) for salt in ("erased", "other")] == [[], []]
+    assert [hits(second, salt) for salt in ("erased", "other")] == [["disk"], ["disk"]]
+    before = entries(directory)
+    assert main(["store", "clear", str(directory), "--salt", "erased"]) == 0
+    assert len(before - entries(directory)) == 2
+    wait_until(lambda: all(engine.probe("num_erasures") == [1] for engine in engines))
+    assert [hits(first, "other", name) for name in ("device", "host", "disk")] == [["device"], ["host"], ["disk"]]
+    assert [hits(first, "erased", "host"), hits(second, "erased"), hits(second, "erased")] == [[], ["disk"], ["device"]]
+    assert answers == [answers[0]] * len(answers)
+
+
 def test_new_weights_find_nothing_old_and_leave_nothing_for_the_old(first, second, directory):
     tokens, old, _ = stored(first, directory)
     second.probe("reload", 2.0)
@@ -334,25 +356,3 @@ def test_an_adapter_that_cannot_be_loaded_fails_its_request_alone(first, tmp_pat
     with pytest.raises(Exception, match=f"lora_request cannot be loaded .*{cause}"):
         ask(first, prompt(9), dict(lora_name="broken", lora_int_id=77, lora_path=str(tmp_path)))
     assert ask(first, prompt(9))[0]
-
-
-def test_an_erased_tenant_is_cold_on_both_engines_and_another_still_hits(first, second, directory):
-    engines, tokens = (first, second), prompt(2 * BLOCK + 9)
-
-    def hits(engine, salt, nearest="device"):
-        options = SEEDED | {"extra_args": {"cache_from": nearest}}
-        (output,) = engine.generate([{"prompt_token_ids": tokens, "cache_salt": salt}], [options])
-        settle(engine)
-        answers.append(answer_of(output))
-        return [name for name, count in output.kv_transfer_params["ascend_cache_hits"].items() if count]
-
-    answers = []
-    assert [hits(first, salt) for salt in ("erased", "other")] == [[], []]
-    assert [hits(second, salt) for salt in ("erased", "other")] == [["disk"], ["disk"]]
-    before = entries(directory)
-    assert main(["store", "clear", str(directory), "--salt", "erased"]) == 0
-    assert len(before - entries(directory)) == 2
-    wait_until(lambda: all(engine.probe("num_erasures") == [1] for engine in engines))
-    assert [hits(first, "other", name) for name in ("device", "host", "disk")] == [["device"], ["host"], ["disk"]]
-    assert [hits(first, "erased", "host"), hits(second, "erased"), hits(second, "erased")] == [[], ["disk"], ["device"]]
-    assert answers == [answers[0]] * len(answers)

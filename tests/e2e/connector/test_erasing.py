@@ -70,11 +70,14 @@ def test_a_request_of_the_salt_finishes_and_its_blocks_are_not_kept(start, erase
         engine.step()
     erase("erased")
     before = set(disk.entries)
+    # States that it has already given back are like an ended request's blocks: out of reach, until they are evicted.
+    given_back = {block.block_hash for block in engine.pool.blocks if not block.ref_cnt}
     engine.drain(500)
     engine.runtime.sleep(1)
     assert request.num_output_tokens == 3 * BLOCK and not engine.leaks()
     assert set(disk.entries) <= before and not len(engine.tiers.host)
-    assert not any(block.block_hash for block in engine.pool.blocks)
+    assert {block.block_hash for block in engine.pool.blocks} <= given_back
+    assert hits(engine, request.prompt_token_ids, "erased") == 0
 
 
 def test_a_store_that_restarts_gets_the_erasures_back(start, erase, disk):

@@ -65,6 +65,16 @@ def test_restores_that_wait_for_a_full_pool_all_end_and_all_hit(start, policy, g
 
 
 @each_hybrid
+@pytest.mark.parametrize("xargs", [None, {"cache_store": 0}])
+@pytest.mark.parametrize("extra", [-1, 0, 1, 5])
+@pytest.mark.parametrize("chunk", [1, 2])
+def test_a_hybrid_prompt_with_room_for_only_two_states_ends_when_its_chunks_overlap(start, layout, xargs, extra, chunk):
+    engine = start(12, layout=layout, async_scheduling=True, max_num_batched_tokens=chunk * BLOCK)
+    request = engine.add(prompt(0, extra=5 * BLOCK + extra), 4, xargs)
+    assert finish(engine, request) == [0] and request.num_output_tokens == 4
+
+
+@each_hybrid
 def test_a_hybrid_prompt_that_nearly_fills_the_pool_is_restored(start, layout):
     store(engine := start(10, layout=layout), tokens := prompt(3, extra=5))
     assert finish(engine, engine.add(tokens)) == [3]

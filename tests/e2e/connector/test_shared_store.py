@@ -8,7 +8,7 @@ import pytest
 from vllm.config import KVTransferConfig
 
 from rigs import servers
-from rigs.harness import EXAMPLES, full_except_on
+from rigs.harness import EXAMPLES
 from rigs.tiers import BLOCK, EXACT, SEEDED, ask, count, prompt, settle, start
 from rigs.waiting import wait_until
 
@@ -154,7 +154,7 @@ def test_the_password_is_in_no_log(prefill, decode):
     assert "KV tiers (host, store)" in prefill.log() and PASSWORD not in prefill.log() + decode.log()
 
 
-@full_except_on("0.35")
+@pytest.mark.full
 def test_the_example_routes_a_request_through_both_roles(tmp_path):
     example = EXAMPLES / "prefill_decode" / "run.py"
     done = subprocess.run([sys.executable, example], capture_output=True, text=True, cwd=tmp_path)

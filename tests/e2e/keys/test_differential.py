@@ -122,9 +122,11 @@ def check(engine, pairs, answers, tier):
     assert not tier or count(engine, tier, "hits") - before == total
 
 
-def test_from_the_device_and_each_tier(bench):
+@pytest.mark.parametrize("tiers", [[None, "disk"], pytest.param(["host", "store"], marks=pytest.mark.full)], ids=str)
+def test_from_the_device_and_each_tier(bench, tiers):
     with bench.engine() as engine:
-        for seed, tier in enumerate([None, "host", "disk", "store"]):
+        for tier in tiers:
+            seed = [None, "host", "disk", "store"].index(tier)
             answers = store_firsts(engine, pairs := bench.pairs(seed))
             if tier:
                 reset(engine)

@@ -119,6 +119,7 @@ def test_an_unusable_trace_file_stops_start_up(tmp_path, name):
 def test_every_method_of_the_mixin_overrides_one():
     own = {"block_stats", "_grant_priority", "_open_trace", "_publish"}
     own |= {"is_parked", "bar_from_tiers", "check_weights", "weights_changed"}
+    own |= {"num_blocks_in_tiers", "checkpoints_placed"}
     methods = {name for name, member in vars(BlockManagerMixin).items() if inspect.isfunction(member)}
     assert {name for name in methods if not hasattr(Scheduler, name)} == own
     assert parameters(Scheduler._free_request)[0] == parameters(Scheduler._preempt_request)[0] == "request"

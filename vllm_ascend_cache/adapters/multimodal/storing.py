@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+from vllm import SamplingParams
 from vllm.v1.engine.input_processor import InputProcessor
 
 from vllm_ascend_cache.adapters import compat, patches
@@ -36,13 +37,14 @@ def _as_asked_in(extra_args: object) -> Iterator[None]:
 
 def _extra_args(params: object) -> object:
     """Pooling options have none."""
-    return getattr(params, "extra_args", None)
+    return params.extra_args if isinstance(params, SamplingParams) else None
 
 
 def _for_an_http_request(handle: Function) -> Function:
     async def handling(server: object, request: object, *args: Any, **kwargs: Any) -> object:
-        extra_args = getattr(request, "vllm_xargs", None) or _extra_args(getattr(request, "sampling_params", None))
-        with _as_asked_in(extra_args):
+        # Each route has its own class of request, with one of these fields or with neither.
+        fields = vars(request)
+        with _as_asked_in(fields.get("vllm_xargs") or _extra_args(fields.get("sampling_params"))):
             return await handle(server, request, *args, **kwargs)
 
     return handling

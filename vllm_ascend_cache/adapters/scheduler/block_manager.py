@@ -46,7 +46,7 @@ class BlockManagerMixin(_Scheduler):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._cache_settings = options = settings.current()
+        self.cache_settings = options = settings.current()
         manager = self.kv_cache_manager
         # vLLM keeps one block as a placeholder.
         self._num_usable_blocks = manager.block_pool.num_gpu_blocks - 1
@@ -171,12 +171,12 @@ class BlockManagerMixin(_Scheduler):
         params = request.sampling_params
         if not (self.retention_queue and params and params.extra_args):
             return
-        priority, ttl = scheduler.priority_of(request, self._cache_settings)
+        priority, ttl = scheduler.priority_of(request, self.cache_settings)
         if priority and ttl:
             self.retention_queue.prioritize(request, priority, ttl)
 
     def _open_trace(self) -> TraceRecorder | None:
-        options = self._cache_settings
+        options = self.cache_settings
         if options.trace_file is None:
             return None
         engine = self.parallel_config.data_parallel_index

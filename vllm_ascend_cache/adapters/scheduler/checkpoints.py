@@ -38,6 +38,10 @@ class CheckpointsMixin(_Scheduler):
 
     @override
     def _mamba_block_aligned_split(self, request: Request, num_new_tokens: int, *num_hit_tokens: int) -> int:
+        if request.num_preemptions > 1 and _has_a_chunk_in_flight(request):
+            # Until that chunk is done, the state before it stays. With a third state, a request that nearly fills
+            # the pool would preempt itself for ever.
+            return 0
         # The call that every decoding request makes in every step. No line cuts such a chunk.
         if request.num_computed_tokens >= max(request.num_prompt_tokens, request.num_tokens - 1):
             return num_new_tokens
@@ -63,7 +67,7 @@ class CheckpointsMixin(_Scheduler):
         num_hit = num_hit_tokens // rule.block_size
         num_known = bisect_left(hashes, True, lo=num_hit, key=lambda block_hash: not queue.has_seen(block_hash))
         num_known = max(num_known, self.num_blocks_in_tiers(request))
-        is_pinned = all(scheduler.priority_of(request, self._cache_settings))
+        is_pinned = all(scheduler.priority_of(request, self.cache_settings))
         checkpoints = rule.checkpoints(request.num_prompt_tokens, num_hit, num_known, is_pinned)
         self._checkpoints[request.request_id] = checkpoints
         compat.keep_shared_prefix_state(request, num_known * rule.block_size if num_known > num_hit else 0)
@@ -82,3 +86,7 @@ class CheckpointsMixin(_Scheduler):
         # Of an answer's states, the next turn can use only the last.
         earlier = position - 1 - self._rule.num_dropped_blocks
         return [earlier] if earlier > num_prompt_blocks else []
+
+
+def _has_a_chunk_in_flight(request: Request) -> bool:
+    return request.num_computed_tokens < request.num_tokens and compat.num_in_flight_tokens(request) > 0
