@@ -104,7 +104,7 @@ def test_of_two_warmed_tenants_the_erased_one_is_gone_and_cold_and_the_other_hit
     places = directory / "disk", store.url
 
     def cached_tokens(salt):
-        return warm(server, tmp_path, [dict(prompt=" six" * 130, cache_salt=salt)])["cached_tokens"]
+        return warm(server, tmp_path, [dict(prompt=" one" * 130, cache_salt=salt)])["cached_tokens"]
 
     def stored(salt):
         return [clear(place, "--salt", salt, "--dry-run") for place in places]
