@@ -164,7 +164,9 @@ def test_a_server_that_evicts_loses_whole_blocks(tmp_path, policy):
         assert not server.client.keys(f"{PREFIX}part:*")
 
 
-def test_a_reset_while_the_store_is_down_takes_effect_before_it_is_read_again(server):
+def test_a_reset_while_the_store_is_down_takes_effect_before_it_is_read_again(server, monkeypatch):
+    # Or the entries might be missed only because they are gone.
+    monkeypatch.setattr("vllm_ascend_cache.kv_offload.io.sweeper.Sweeper.sweep", lambda _: None)
     publish(server.url, A)
     with engine(server.url, timeout=0.3) as one:
         with server.frozen():
