@@ -19,7 +19,7 @@ from vllm_ascend_cache.adapters.v0_23 import restores, scheduler
 from vllm_ascend_cache.kv_offload.io.lease import Lease
 from vllm_ascend_cache.kv_offload.scheduler.prefix_search import PrefixSearch
 
-SEEDS = [range(40), range(40, 100), *(range(first, first + 100) for first in range(100, 2000, 100))]
+SEEDS = [range(first, first + 100) for first in range(0, 2000, 100)]
 EVENTS = (
     *("aborts", "preemptions", "hand-offs", "reloads", "external resets", "forced resets during a load"),
     *("errors", "timeouts", "erasures", "blocks loaded", "entries checked", "hits checked"),
