@@ -1,10 +1,12 @@
 """Hit rate of a Mooncake trace through vLLM's real scheduler, stock against the plugin.
 
-    simulator/run python -m benchmarks.scheduler_trace TRACE [--blocks N...] [--layouts dense hybrid]
+    simulator/run python -m benchmarks.scheduler_trace TRACE [--blocks N...] [--layouts dense hybrid] [--decode-reserve N]
 
 Requests arrive at their recorded times, overlap, and decode their recorded output lengths. To
 keep a run short, one token stands for 32 of the trace's, so a block holds 16 tokens for its 512.
 A trace of smaller blocks is cut into blocks of 512 tokens too.
+
+A request that is preempted computes its prompt again, which its hit rate does not show. The tokens computed do.
 """
 
 import argparse
@@ -12,6 +14,7 @@ import gzip
 import json
 from collections import deque
 from pathlib import Path
+from typing import NamedTuple
 
 from rigs.scheduler import LINE, Rig
 from vllm_ascend_cache.trace.reader import read_trace
@@ -41,11 +44,17 @@ def prompt_of(record: dict) -> list[int]:
     return [block_id for block_id in record["hash_ids"] for _ in range(BLOCK_SIZE)][:length]
 
 
-def hit_rate(trace: list[dict], num_blocks: int, layout: str, stock: bool) -> float:
+class Outcome(NamedTuple):
+    hit_rate: float
+    num_computed_tokens: int
+
+
+def serve(trace: list[dict], num_blocks: int, layout: str, stock: bool, decode_reserve: int | None) -> Outcome:
     limits = dict(max_num_batched_tokens=1 << 16, long_prefill_token_threshold=CHUNK_SIZE)
-    rig = Rig(num_blocks, stock=stock, layout=layout, block_size=BLOCK_SIZE, **limits)
+    options = dict(decode_reserve=decode_reserve)
+    rig = Rig(num_blocks, stock=stock, layout=layout, block_size=BLOCK_SIZE, options=options, **limits)
     pending = deque(trace)
-    now = num_prompt_tokens = 0
+    now = num_prompt_tokens = num_computed_tokens = 0
     while pending or rig.is_busy:
         now += STEP_MS
         while pending and pending[0]["timestamp"] <= now:
@@ -53,8 +62,8 @@ def hit_rate(trace: list[dict], num_blocks: int, layout: str, stock: bool) -> fl
             prompt = prompt_of(record)
             rig.add(prompt, -(-record["output_length"] // SCALE) or 1)
             num_prompt_tokens += len(prompt)
-        rig.step()
-    return sum(rig.cached_tokens.values()) / num_prompt_tokens
+        num_computed_tokens += rig.step().total_num_scheduled_tokens
+    return Outcome(sum(rig.cached_tokens.values()) / num_prompt_tokens, num_computed_tokens)
 
 
 def main() -> None:
@@ -62,14 +71,17 @@ def main() -> None:
     parser.add_argument("trace", type=Path)
     parser.add_argument("--blocks", type=int, nargs="+", default=[2000, 5000, 10000])
     parser.add_argument("--layouts", nargs="+", choices=["dense", "hybrid"], default=["dense", "hybrid"])
+    parser.add_argument("--decode-reserve", type=int, help="in scaled tokens; 0 uses vLLM's own admission")
     arguments = parser.parse_args()
     trace = read(arguments.trace)
 
-    rows = ["| Line | Model | Blocks | Stock | Plugin | Ratio |", "|---|---|---|---|---|---|"]
+    rows = ["| Line | Model | Blocks | Stock | Plugin | Tokens computed, against stock |", "|---|---|---|---|---|---|"]
     for layout in arguments.layouts:
         for num_blocks in arguments.blocks:
-            stock, ours = (hit_rate(trace, num_blocks, layout, stock) for stock in (True, False))
-            rows.append(f"| {LINE} | {layout} | {num_blocks:,} | {stock:.1%} | {ours:.1%} | {ours / stock:.2f} |")
+            stock, ours = (serve(trace, num_blocks, layout, stock, arguments.decode_reserve) for stock in (True, False))
+            rates = f"{stock.hit_rate:.1%} | {ours.hit_rate:.1%}"
+            work = ours.num_computed_tokens / stock.num_computed_tokens
+            rows.append(f"| {LINE} | {layout} | {num_blocks:,} | {rates} | {work:.2f} |")
     print("\n".join(rows))
 
 
