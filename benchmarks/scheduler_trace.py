@@ -1,6 +1,6 @@
 """Hit rate of a Mooncake trace through vLLM's real scheduler, stock against the plugin.
 
-    simulator/run python -m benchmarks.scheduler_trace TRACE [--blocks N...] [--layouts dense hybrid] [--decode-reserve N]
+    simulator/run python -m benchmarks.scheduler_trace TRACE [--blocks N...] [--layouts dense hybrid]
 
 Requests arrive at their recorded times, overlap, and decode their recorded output lengths. To
 keep a run short, one token stands for 32 of the trace's, so a block holds 16 tokens for its 512.
