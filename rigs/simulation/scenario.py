@@ -17,6 +17,7 @@ from rigs.simulation.worker import Label, WrongKV, contents_of
 from vllm_ascend_cache.common.cache_use import CACHES
 from vllm_ascend_cache.kv_offload.layout import group_of, hash_of
 from vllm_ascend_cache.kv_offload.tier_specs import TierSpec
+from vllm_ascend_cache.storage.epochs import reset_time_of
 from vllm_ascend_cache.storage.erasures import Erasures
 from vllm_ascend_cache.storage.format import StorageKey
 from vllm_ascend_cache.storage.tags import tenant_of
@@ -249,7 +250,9 @@ class Scenario:
             if setup.num_slots == ROOMY and (block := tiers.host.get(key)) and block.is_ready:
                 return not tiers._completions._items
             names = ((one.store, one.store.epochs.get(tiers.scope.namespace)) for one in tiers.secondary)
-            return any(StorageKey(tiers.scope.namespace, epoch, key) in store.entries for store, epoch in names)
+            # An engine's own disk shows a reset by another engine a little late. What it held must not be hit.
+            current = ((store, epoch) for store, epoch in names if reset_time_of(epoch) >= tiers.scope.reset_time)
+            return any(StorageKey(tiers.scope.namespace, epoch, key) in store.entries for store, epoch in current)
 
         hashes = request.block_hashes[: (request.num_tokens - 1) // BLOCK]
         keys = tiers.layout.longest_prefix(hashes, is_kept, ROOMY)
