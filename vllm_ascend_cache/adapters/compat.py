@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from vllm.lora.request import LoRARequest
     from vllm.v1.core.block_pool import BlockPool
     from vllm.v1.core.kv_cache_utils import KVCacheBlock
+    from vllm.v1.core.sched.output import SchedulerOutput
     from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.core.single_type_kv_cache_manager import SingleTypeKVCacheManager
     from vllm.v1.request import Request
@@ -229,6 +230,11 @@ def forget_restore(scheduler: Scheduler, request: Request) -> None:
         scheduler._kv_transfer_req_ids.discard(request.request_id)
         scheduler.kv_holding_waiting.remove_request(request)
         scheduler.waiting.prepend_request(request)
+
+
+def offered_states(step: SchedulerOutput) -> dict[str, list[tuple[int, int, int]]]:
+    """By request id, the group, block and number of tokens of each state to store. 0.23 finds them by position."""
+    return {} if is_0_23() else step.kv_connector_block_state.boundary_state_offloads
 
 
 def transfer_jobs(scheduler: OffloadingConnectorScheduler) -> Collection[int]:

@@ -35,7 +35,7 @@ PRIVATE_NAMES = (
     Private("vllm.renderers.base:BaseRenderer", "_process_multimodal _process_tokens _process_tokens_async"),
     Private("vllm.v1.structured_output:StructuredOutputManager", "_create_grammar", _ONLY_0_23),
     Private(_SCHEDULER, "_free_request _preempt_request _inflight_prefills _update_from_kv_xfer_finished"),
-    Private(_SCHEDULER, "_connector_finished _mamba_block_aligned_split"),
+    Private(_SCHEDULER, "_build_kv_connector_meta _connector_finished _mamba_block_aligned_split"),
     Private(
         _SCHEDULER,
         "_is_blocked_waiting_status _select_waiting_queue_for_scheduling _try_promote_blocked_waiting_request "

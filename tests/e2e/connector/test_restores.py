@@ -206,3 +206,17 @@ def test_vllms_logger_takes_the_statistics_of_a_worker_in_its_own_process(start)
     step_until(engine, lambda: request.num_output_tokens)
     stats = engine.execute(engine.scheduler.schedule()).kv_connector_output.kv_connector_stats
     assert stats.reduce()["GPU_to_CPU_total_bytes"] > 0
+
+
+@each_hybrid
+@pytest.mark.line("0.35")
+@pytest.mark.parametrize(("num_blocks", "num_hit"), [(22, 0), (40, 1)], ids=["taken", "left alone"])
+def test_an_answers_state_is_stored_only_if_no_other_request_has_taken_its_block(runtime, layout, num_blocks, num_hit):
+    options = {"decode_reserve": 0}
+    engine = SimulatedEngine(runtime, num_blocks, 100, layout=layout, num_drafts=2, options=options)
+    first = engine.add(prompt(0, extra=5), BLOCK + 4)
+    # The drafts have carried it past the end of a block, so its next step frees that block's state.
+    step_until(engine, lambda: first.num_computed_tokens > BLOCK)
+    finish(engine, first, engine.add(prompt(2, extra=0), 2))
+    assert engine.scheduler.reset_prefix_cache()
+    assert finish(engine, engine.add(first.all_token_ids)) == [num_hit]

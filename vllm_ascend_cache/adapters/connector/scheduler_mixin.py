@@ -4,6 +4,8 @@ import logging
 from typing import TYPE_CHECKING, Any
 
 from typing_extensions import override
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorMetadata
+from vllm.v1.core.kv_cache_utils import make_block_hash_with_group_id
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request, RequestStatus
@@ -120,6 +122,14 @@ class TieredScheduler(_Scheduler):
             self._follow_invalidation()
 
     @override
+    def _build_kv_connector_meta(self, connector: KVConnectorBase_V1, step: SchedulerOutput) -> KVConnectorMetadata:
+        # vLLM can offer a state when a step ends, then free its block and give it to another request in the next
+        # step. Only after that does the connector get the offer, so it would store the other request's state.
+        for request_id, offers in compat.offered_states(step).items():
+            offers[:] = [offer for offer in offers if self._still_holds(request_id, *offer)]
+        return super()._build_kv_connector_meta(connector, step)
+
+    @override
     def _update_from_kv_xfer_finished(self, kv_connector_output: KVConnectorOutput) -> None:
         if abandoned := self._abandoned_loads.intersection(kv_connector_output.finished_recving or ()):
             self._abandoned_loads -= abandoned
@@ -138,6 +148,15 @@ class TieredScheduler(_Scheduler):
         # An idle engine takes no step that would show it.
         self._report_suspended()
         return freed
+
+    def _still_holds(self, request_id: str, group: int, block_id: int, num_tokens: int) -> bool:
+        """Whether that block is cached as the request's state after so many tokens."""
+        pool, request = self.kv_cache_manager.block_pool, self.requests.get(request_id)
+        index = num_tokens // pool.hash_block_size - 1
+        # Streamed input can have cut the request short.
+        if request is None or index >= len(request.block_hashes):
+            return False
+        return pool.blocks[block_id].block_hash == make_block_hash_with_group_id(request.block_hashes[index], group)
 
     def _follow_invalidation(self) -> None:
         """The device must lose what the tiers have lost, or it would hit those blocks and store them again."""
