@@ -57,6 +57,7 @@ class Scenario:
         self._weights_of = {}
         self._weight_numbers = itertools.count(1)
         self._storages = []
+        self._wrong_entry = None
 
     def run(self):
         try:
@@ -65,6 +66,8 @@ class Scenario:
             self._check_idle()
         finally:
             self.runtime.stop()
+            if self._wrong_entry:
+                raise self._wrong_entry
         self.counts["blocks loaded"] = sum(engine.copies.num_loaded for engine in self.engines)
         self.counts["preemptions"] = sum(request.num_preemptions for request in self._sent)
         for tier in (tier for engine in self.engines for tier in engine.tiers.secondary):
@@ -101,7 +104,7 @@ class Scenario:
     def _new_storage(self):
         capacity = self.rng.choice([None, 30]) if self.setup.has_faults else None
         storage = SimulatedStorage(self.runtime, self.rng, self.rng.choice([0.0005, 0.004]), capacity)
-        storage.on_write = self._check_entry
+        storage.on_write = self._watch_write
         self._storages.append(storage)
         return storage
 
@@ -224,6 +227,13 @@ class Scenario:
     def _index(self, request):
         for index, block_hash in enumerate(request.block_hashes):
             self._owners[block_hash] = request, (index + 1) * BLOCK
+
+    def _watch_write(self, name, payload):
+        """A writer would take an exception for a fault of its storage, and go on."""
+        try:
+            self._check_entry(name, payload)
+        except Exception as error:
+            self._wrong_entry = self._wrong_entry or error
 
     def _check_entry(self, name, payload):
         if hash_of(name.key) not in self._owners:
