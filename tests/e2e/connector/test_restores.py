@@ -220,3 +220,16 @@ def test_an_answers_state_is_stored_only_if_no_other_request_has_taken_its_block
     finish(engine, first, engine.add(prompt(2, extra=0), 2))
     assert engine.scheduler.reset_prefix_cache()
     assert finish(engine, engine.add(first.all_token_ids)) == [num_hit]
+
+
+@pytest.mark.line("0.30", "0.35")
+@pytest.mark.parametrize(("is_preempted", "num_hit"), [(True, 1), (False, 2)])
+def test_a_request_that_ends_while_preempted_stores_nothing_from_the_blocks_that_it_had(runtime, is_preempted, num_hit):
+    options = {"decode_reserve": 0}
+    engine = SimulatedEngine(runtime, 4 if is_preempted else 20, 100, async_scheduling=True, options=options)
+    # In the step after the one that gives `last` its final token, `first` needs another block.
+    first, last = engine.add(prompt(2, extra=-1), 8), engine.add(prompt(2, extra=-1), 2)
+    finish(engine, first, last)
+    assert last.num_preemptions == is_preempted
+    assert engine.scheduler.reset_prefix_cache()
+    assert finish(engine, engine.add(last.all_token_ids)) == [num_hit]

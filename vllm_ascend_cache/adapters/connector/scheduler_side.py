@@ -139,6 +139,10 @@ class SchedulerSide:
         if state is None:
             return None
         state.final_hashes = request.block_hashes
+        if request.num_computed_tokens < request.num_tokens - 1:
+            # A step in flight can end a request that has since been preempted. 0.30 would then offer the last blocks
+            # that it had, which may be another request's by now.
+            state.stop_storing()
         if not self._hand_off.is_prefill(request.kv_transfer_params):
             return None
         num_blocks = request.num_prompt_tokens // self.tiers.layout.block_size

@@ -109,6 +109,10 @@ class RequestTierState:
         self._is_barred, self._generation = True, None
         self._end_prefetch()
 
+    def stop_storing(self) -> None:
+        """Its stores in flight still end as usual."""
+        self._stores = False
+
     def compute_instead(self) -> None:
         """Restore nothing, until it has been admitted."""
         self._must_compute, self.hits = True, {}
