@@ -225,6 +225,7 @@ def test_a_disk_that_takes_no_writes_drops_them_and_is_still_read(first, second,
         fresh, computed, files = stored(second, directory)
         assert not files and count(second, "disk", "dropped_blocks") - before == 3
         assert ask(second, tokens) == (answer, 3 * BLOCK) and ask(first, fresh) == (computed, 0)
+        settle(first)
     finally:
         second.probe("fail_new_files", str(directory), 0)
     assert len(stored(second, directory)[2]) == 3
