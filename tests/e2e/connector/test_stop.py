@@ -159,7 +159,9 @@ def test_a_positive_timeout_lets_requests_finish_and_bounds_the_flush(lookup_mod
 
 
 SCRIPT = """
-import json, sys, vllm
+import json, signal, sys, vllm
+# A shell starts a background job with SIGINT ignored.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 model, options, prompts = map(json.loads, sys.argv[1:])
 llm = vllm.LLM(model, **options)
 print("It has started.", flush=True)
