@@ -76,6 +76,15 @@ class TestAVisionServer:
         assert "top_k" in response.text
 
     @pytest.mark.parametrize("stream", [False, True])
+    def test_a_beam_search_is_served_or_refused_with_a_400(self, server, stream):
+        body = dict(model=server.model, messages=chat(TEXT, PICTURE), use_beam_search=True, max_tokens=2, stream=stream)
+        outcome = send(server, "/v1/chat/completions", body | {"mm_processor_kwargs": {"patch_size": 8}})
+        assert outcome.status == 400
+        assert "mm_processor_kwargs" in outcome.message
+        outcome = send(server, "/v1/chat/completions", body)
+        assert (outcome.status, bool(outcome.late_status)) == (200, False)
+
+    @pytest.mark.parametrize("stream", [False, True])
     def test_the_first_token_id_beyond_the_vocabulary_is_refused(self, server, stream):
         with open(f"{server.model}/config.json") as file:
             vocab = json.load(file)["text_config"]["vocab_size"]

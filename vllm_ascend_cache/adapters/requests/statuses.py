@@ -14,8 +14,10 @@ from vllm_ascend_cache.adapters import compat, patches
 
 
 def install_in_server() -> None:
+    from vllm.entrypoints.generate.beam_search.online import BeamSearchOnlineMixin
     from vllm.entrypoints.openai.responses.serving import OpenAIServingResponses
 
+    patches.wrap(BeamSearchOnlineMixin, "beam_search", _checking_beam_search_at_once)
     patches.wrap(OpenAIServingResponses, "_generate_with_builtin_tools", _checking_response_at_once)
     if compat.is_0_23():
         from vllm.entrypoints.anthropic.serving import AnthropicServingMessages
@@ -42,6 +44,19 @@ def _checking_response_at_once(generate: patches.Function) -> patches.Function:
         return generate(serving, **given)
 
     return generate_with_builtin_tools
+
+
+def _checking_beam_search_at_once(search: patches.Function) -> patches.Function:
+    """Nor does a beam search, which then asks for one token at a time."""
+    signature = inspect.signature(search)
+
+    def beam_search(serving: Any, *args: Any, **kwargs: Any) -> object:
+        given = signature.bind(serving, *args, **kwargs).arguments
+        params = SamplingParams(max_tokens=1, output_kind=RequestOutputKind.DELTA)
+        _check(serving.engine_client, given["prompt"], params, given)
+        return search(serving, *args, **kwargs)
+
+    return beam_search
 
 
 def _returning_refusals(create: patches.Function) -> patches.Function:
