@@ -29,8 +29,7 @@ def export(vllm_config: VllmConfig) -> None:
         return
     try:
         page = Page(_model_name(vllm_config), vllm_config.parallel_config.data_parallel_size)
-    except (OSError, AttributeError) as error:
-        # Sandboxes refuse memfd_create, and some builds of Python lack it.
+    except OSError as error:  # Some sandboxes refuse memfd_create.
         logger.warning("vllm-ascend-cache's metrics are off, for lack of anonymous shared memory: %s", error)
         return
     setattr(config, _ADDRESS, page.address)

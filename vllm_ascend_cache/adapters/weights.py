@@ -34,8 +34,7 @@ def share_versions(config: "VllmConfig") -> None:
         return
     try:
         versions = WeightVersions.create(config.parallel_config.data_parallel_size)
-    except (OSError, AttributeError) as error:
-        # Sandboxes refuse memfd_create, and some builds of Python lack it.
+    except OSError as error:  # Some sandboxes refuse memfd_create.
         logger.warning("A weight reload will not empty the caches, for lack of anonymous shared memory: %s", error)
         return
     setattr(config.observability_config, _ADDRESS, versions.address)

@@ -1,9 +1,12 @@
 """Memory that one engine's processes share. It has no name in any file system, so a crash leaves nothing behind."""
 
+import ctypes
 import mmap
 import os
 import secrets
 from typing import NamedTuple
+
+_MFD_CLOEXEC = 1
 
 
 class Address(NamedTuple):
@@ -15,7 +18,10 @@ class Address(NamedTuple):
 def create(size: int) -> tuple[int, Address]:
     """A descriptor of `size` zero bytes, outside /dev/shm's limit. The address holds for as long as it is open."""
     name = f"vllm-ascend-cache-{secrets.token_hex(8)}"
-    descriptor = os.memfd_create(name)
+    # Pythons that were built for an old C library, such as conda-forge's, have no os.memfd_create.
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), f"memfd_create: {os.strerror(ctypes.get_errno())}")
     os.fchmod(descriptor, 0o600)
     os.ftruncate(descriptor, size)
     return descriptor, Address(f"/proc/{os.getpid()}/fd/{descriptor}", name)

@@ -40,7 +40,8 @@ def _bypass_page_cache(descriptor: int, payload: Sequence[memoryview]) -> bool:
     """Unless the file's end is there already. It would cost a copy, and RAM for blocks that the host tier has too."""
     if any(len(part) % PAGE or np.frombuffer(part, np.uint8).ctypes.data % PAGE for part in payload):
         return False
-    with suppress(OSError):  # Old kernels, and some file systems, can do neither.
+    # Old kernels and some file systems can do neither, and some builds of Python have no RWF_NOWAIT.
+    with suppress(OSError, AttributeError):
         try:
             os.preadv(descriptor, [bytearray(1)], os.fstat(descriptor).st_size - 1, os.RWF_NOWAIT)
         except BlockingIOError:

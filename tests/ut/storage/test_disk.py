@@ -237,7 +237,10 @@ def test_a_writer_that_is_stopped_with_the_lock_does_not_hold_up_readers(tmp_pat
         holder.send_signal(signal.SIGKILL)
 
 
-def test_aligned_blocks_are_read_past_the_page_cache_and_still_checked(tmp_path):
+@pytest.mark.parametrize("lacking", [[], ["RWF_NOWAIT"], ["preadv"]], ids=str)
+def test_aligned_blocks_are_read_past_the_page_cache_and_still_checked(tmp_path, monkeypatch, lacking):
+    for name in lacking:  # As in a Python that was built for an old C library.
+        monkeypatch.delattr(os, name, raising=False)
     store, block = opened(tmp_path, 1000), identity(0)
     store.write(block, [memoryview(data := os.urandom(1 << 20))])
     room = memoryview(mmap.mmap(-1, len(data)))
