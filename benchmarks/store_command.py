@@ -2,14 +2,15 @@
 
     simulator/run python -m benchmarks.store_command [--entries N...]
 
-An entry is only its header, since neither command reads more. One in ten has the salt. The page cache is warm, and the
-store is on loopback. It needs valkey-server on PATH, and 5 kB for each entry.
+An entry is only its header, since neither command reads more. One in ten has the salt. The entries are dropped from the
+page cache first, and the store is on loopback. It needs valkey-server on PATH, and 5 kB for each entry.
 """
 
 import argparse
 import contextlib
 import io
 import json
+import os
 import tempfile
 import time
 from collections.abc import Iterator
@@ -59,10 +60,20 @@ def valkey(count: int) -> Iterator[str]:
         yield server.url
 
 
-def seconds(num_entries: int, *arguments: str) -> str:
+def drop_page_cache(directory: str) -> None:
+    """Or a small tier would be read from RAM, and a large one from the disk."""
+    os.sync()
+    for path in Path(directory).glob("*/blocks/*/*"):
+        with path.open("rb", buffering=0) as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def seconds(num_entries: int, action: str, place: str, *options: str) -> str:
+    if "://" not in place:
+        drop_page_cache(place)
     started = time.perf_counter()
     with contextlib.redirect_stdout(printed := io.StringIO()):
-        assert command(["store", *arguments, "--json"]) == 0
+        assert command(["store", action, place, *options, "--json"]) == 0
     assert json.loads(printed.getvalue())["entries"] == num_entries
     return f"{time.perf_counter() - started:.1f} s"
 
