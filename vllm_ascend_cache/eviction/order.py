@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -62,7 +62,9 @@ class Order(ABC, Generic[Key]):
 class HitsThenRecency(Order[Key]):
     """Fewest hits first, then least recently used. Eviction forgets the hits. With `max_hits=0` this is LRU."""
 
-    def __init__(self, capacity: int, max_hits: int = MAX_COUNTED_HITS) -> None:
+    def __init__(self, capacity: int, leaders: Collection[Key], max_hits: int = MAX_COUNTED_HITS) -> None:
+        """`leaders` is a live view of the keys that have a state."""
+        self._leaders = leaders
         self._max_hits = max_hits
         self._history_limit = history_limit(capacity)
         self._queues: list[OrderedDict[Key, None]] = [OrderedDict() for _ in range(max_hits + 1)]
@@ -86,19 +88,21 @@ class HitsThenRecency(Order[Key]):
         returned = []
         for key in keys:
             if (hits := self._idle.pop(key, None)) is not None:
-                del self._queues[hits][key]
+                del self._queue(hits)[key]
             elif (hits := self._in_use.get(key)) is None:
                 hits = -1
                 if self._evicted.pop(key, False):
                     returned.append(key)
-            self._in_use[key] = hits + (hits < self._max_hits)
+            self._in_use[key] = hits + 1
         return returned
 
-    def release(self, keys: Sequence[Key]) -> None:
+    def release(self, keys: Sequence[Key]) -> Turn[Key] | None:
+        turn = self._turn(keys) if self._leaders else None
         for key in keys:
             if (hits := self._in_use.pop(key, None)) is not None:
                 self._idle[key] = hits
-                self._queues[hits][key] = None
+                self._queue(hits)[key] = None
+        return turn
 
     def evict(self, count: int) -> list[Key]:
         victims: list[Key] = []
@@ -117,4 +121,24 @@ class HitsThenRecency(Order[Key]):
         for key in keys:
             self._in_use.pop(key, None)
             if (hits := self._idle.pop(key, None)) is not None:
-                del self._queues[hits][key]
+                del self._queue(hits)[key]
+
+    def _queue(self, hits: int) -> OrderedDict[Key, None]:
+        return self._queues[min(hits, self._max_hits)]
+
+    def _turn(self, keys: Sequence[Key]) -> Turn[Key]:
+        """Each earlier turn has one hit more than the next. A larger step is where other prompts branch off.
+
+        Hits cannot tell the last turn from a document with one question so far, so that one is left out.
+        """
+        earlier, added, last = [], [], 0
+        for key in keys:
+            hits = self._in_use.get(key, last)
+            if not last <= hits <= last + 1:
+                break
+            if not hits:
+                added.append(key)
+            elif hits > 1:
+                earlier.append(key)
+            last = hits
+        return Turn(earlier[::-1], added[::-1])

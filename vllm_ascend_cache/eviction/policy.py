@@ -12,8 +12,8 @@ from vllm_ascend_cache.eviction.priority import Grants
 
 _ORDERS: dict[str, Callable[[int, Mapping], Order]] = {
     "default": LearnedOrder,
-    "lru": lambda capacity, followers: HitsThenRecency(capacity, max_hits=0),
-    "hits": lambda capacity, followers: HitsThenRecency(capacity),
+    "lru": partial(HitsThenRecency, max_hits=0),
+    "hits": HitsThenRecency,
 }
 POLICIES = tuple(_ORDERS)
 MAX_PRIORITY = 100
@@ -127,7 +127,7 @@ class RetentionPolicy(Generic[Key]):
         that it completes. Followers are evicted just before their leader. While the
         leader is in use they outlast all other keys of their priority. If it is
         unknown, itself a follower, or an answer of no worth, they go first. `use` ends
-        the tie, and under the default policy so does a later turn of the conversation.
+        the tie, and so does a later turn of the conversation.
         """
         self.discard((key,))
         if leader not in self._leader_of and self._is_known(leader) and not self._order.would_go_at_once(leader):

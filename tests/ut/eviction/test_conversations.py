@@ -1,4 +1,4 @@
-"""What the default policy makes of a conversation: its rhythm, its answers, what it leaves, and its states."""
+"""What a policy makes of a conversation: its rhythm, its answers, what it leaves, and its states."""
 
 import itertools
 import random
@@ -77,6 +77,21 @@ def test_the_state_of_an_earlier_turn_goes_first_unless_it_is_pinned_or_cheap(le
     serve(policy, first, states=[length], priority=priority)
     serve(policy, first + fresh(2), states=[length + 2])
     assert policy.evict(1) == [-older[-1] if is_kept else -first[-1]]
+
+
+@pytest.mark.parametrize("name", ["lru", "hits"])
+@pytest.mark.parametrize(
+    ("num_other_readers", "priority", "is_kept"), [(0, 0, False), (0, 50, True), (1, 0, True), (70, 0, True)]
+)
+def test_a_plain_policy_keeps_two_turns_and_what_is_shared_or_pinned(name, num_other_readers, priority, is_kept):
+    policy, older, first = RetentionPolicy(name, 400), fresh(3), fresh(4)
+    serve(policy, older, states=[3])
+    serve(policy, first, states=[4], priority=priority)
+    for _ in range(num_other_readers):
+        serve(policy, first + fresh(1), states=[5])
+    serve(policy, second := first + fresh(2), states=[6])
+    serve(policy, second + fresh(2), states=[8])
+    assert policy.evict(2) == ([-older[-1], older[-1]] if is_kept else [-first[-1], -older[-1]])
 
 
 def test_a_turn_that_left_no_state_keeps_the_earlier_one():
