@@ -2,7 +2,7 @@
 
 import pytest
 
-from rigs import harness
+from rigs import harness, tiny_models
 from rigs.commands import UploadFault, check
 from rigs.tiers import IS_SIMULATED, disk
 from rigs.tiny_models import HYBRID_OPTIONS
@@ -22,6 +22,13 @@ def statuses(found):
 @pytest.fixture(scope="module")
 def fault(tmp_path_factory):
     return UploadFault(tmp_path_factory.mktemp("fault"))
+
+
+@pytest.fixture(scope="module")
+def hybrid_model(tmp_path_factory):
+    """Its context outweighs its last token. With MTP a hit is followed by a whole block, over which an error fades."""
+    tiny_models.hybrid(directory := tmp_path_factory.mktemp("hybrid"), embedding_std=3)
+    return directory
 
 
 class TestRealModel:
