@@ -1,13 +1,22 @@
 """Runs the operator's commands beside a server of the harness."""
 
 import json
+import os
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from rigs.harness import Server
+from vllm_ascend_cache.cli.main import main
+
+
+def run_in_process(*arguments: object) -> int:
+    """The exit status. The variables that the command sets for itself must not reach later tests' engines."""
+    with mock.patch.dict(os.environ):
+        return main(list(map(str, arguments)))
 
 
 def _run(*arguments: object) -> tuple[int, dict[str, Any]]:

@@ -7,9 +7,9 @@ import random
 from contextlib import ExitStack, redirect_stdout
 
 from rigs import lookup, tiers
+from rigs.commands import run_in_process
 from rigs.tiny_models import HYBRID_OPTIONS
 from rigs.traffic import Source, coding_agents
-from vllm_ascend_cache.cli.main import main
 from vllm_ascend_cache.cli.replay.model import model_cost
 
 TIERS = ("device", "host", "disk")
@@ -33,7 +33,7 @@ def conversations(num_requests, block_size, max_tokens):
 def replayed(*arguments):
     """The rows of `vllm-ascend-cache replay --json`."""
     with redirect_stdout(io.StringIO()) as printed:
-        status = main(["replay", *map(str, arguments), "--json"])
+        status = run_in_process("replay", *arguments, "--json")
     assert status == 0
     return json.loads(printed.getvalue())
 

@@ -10,9 +10,9 @@ from huggingface_hub import hf_hub_download
 from transformers import AutoTokenizer
 
 from rigs import harness
+from rigs.commands import run_in_process
 from rigs.harness import REAL_MODEL
 from rigs.recording import replayed
-from vllm_ascend_cache.cli.main import main
 from vllm_ascend_cache.trace.json_lines import TraceError
 from vllm_ascend_cache.trace.request_log import read_requests
 from vllm_ascend_cache.trace.tokenizing import LogTokenizer
@@ -78,7 +78,7 @@ def test_chat_that_cannot_be_rendered_is_named(tokenizer, monkeypatch, template,
 
 def test_model_needs_its_tokenizer_files(tokenizer, log, tmp_path, capsys):
     config = shutil.copyfile(hf_hub_download(REAL_MODEL, "config.json"), tmp_path / "config.json")
-    assert main(["replay", str(log), "--model", str(config)]) == 2
+    assert run_in_process("replay", log, "--model", config) == 2
     assert "tokenizer" in capsys.readouterr().err
     tokenizer.save_pretrained(tmp_path)
     row = replayed(log, "--model", config)[-1]

@@ -7,6 +7,7 @@ import re
 import pytest
 
 from rigs import harness, tiny_models
+from rigs.commands import run_in_process
 from rigs.tiers import (
     BLOCK,
     EXACT,
@@ -24,7 +25,6 @@ from rigs.tiers import (
     wipe,
 )
 from rigs.waiting import wait_until
-from vllm_ascend_cache.cli.main import main
 
 OPTIONS = dict(skip_tokenizer_init=True, max_num_batched_tokens=200, max_model_len=768, num_gpu_blocks_override=9)
 NO_CONVERSIONS = [0 if IS_SIMULATED else None]
@@ -296,7 +296,7 @@ def test_an_erased_tenant_is_cold_on_both_engines_and_another_still_hits(first, 
     assert [hits(first, salt) for salt in ("erased", "other")] == [[], []]
     assert [hits(second, salt) for salt in ("erased", "other")] == [["disk"], ["disk"]]
     before = entries(directory)
-    assert main(["store", "clear", str(directory), "--salt", "erased"]) == 0
+    assert run_in_process("store", "clear", directory, "--salt", "erased") == 0
     assert len(before - entries(directory)) == 2
     wait_until(lambda: all(engine.probe("num_erasures") == [1] for engine in engines))
     assert [hits(first, "other", name) for name in ("device", "host", "disk")] == [["device"], ["host"], ["disk"]]
