@@ -18,6 +18,7 @@ from pathlib import Path
 
 from benchmarks.retention import print_header, print_row
 from rigs import servers
+from vllm_ascend_cache.cli.bench.page_cache import drop_page_cache
 from vllm_ascend_cache.cli.main import main as command
 from vllm_ascend_cache.storage.disk import DiskStore
 from vllm_ascend_cache.storage.format import StorageKey, header_for
@@ -60,17 +61,10 @@ def valkey(count: int) -> Iterator[str]:
         yield server.url
 
 
-def drop_page_cache(directory: str) -> None:
-    """Or a small tier would be read from RAM, and a large one from the disk."""
-    os.sync()
-    for path in Path(directory).glob("*/blocks/*/*"):
-        with path.open("rb", buffering=0) as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
 def seconds(num_entries: int, action: str, place: str, *options: str) -> str:
-    if "://" not in place:
-        drop_page_cache(place)
+    if "://" not in place:  # Or a small tier would be read from RAM, and a large one from the disk.
+        os.sync()  # Far quicker than a sync of each file.
+        drop_page_cache(Path(place).glob("*/blocks/*/*"))
     started = time.perf_counter()
     with contextlib.redirect_stdout(printed := io.StringIO()):
         assert command(["store", action, place, *options, "--json"]) == 0

@@ -5,7 +5,6 @@
 On the simulator the model computes on the CPU, so these ratios are a proxy for a card's.
 """
 
-import os
 import random
 import statistics
 import tempfile
@@ -14,6 +13,7 @@ from pathlib import Path
 
 from rigs import harness
 from rigs.tiers import count, disk, reset, settle, start
+from vllm_ascend_cache.cli.bench.page_cache import drop_page_cache
 
 OPTIONS = dict(max_model_len=4200, max_num_batched_tokens=2048, max_num_seqs=4, num_gpu_blocks_override=48)
 TOKENS, ROUNDS = 4096, 100
@@ -30,13 +30,6 @@ def timed(llm, prompts, max_tokens):
 
 def fresh(length):
     return rng.choices(range(100, 40000), k=length)
-
-
-def drop_page_cache(directory):
-    for path in directory.glob("*/blocks/*/*"):
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def overhead(off, on):
@@ -67,7 +60,7 @@ def main():
             assert cached == count(on, "host", "hits") == TOKENS
         with start(harness.REAL_MODEL, root / "restarted", env, **tiered) as restarted:
             restarted.run(timed, [fresh(8)], 2)
-            drop_page_cache(root / "disk")
+            drop_page_cache(root.glob("disk/*/blocks/*/*"))
             from_disk, cached = restarted.run(timed, [prompt], 1)
             assert cached == count(restarted, "disk", "hits") == TOKENS
     print(f"First token of {TOKENS:,}: computed {computed:.2f} s")

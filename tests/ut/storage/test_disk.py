@@ -18,6 +18,7 @@ import psutil
 import pytest
 
 from tests.ut.kv_offload.support import NAMESPACE, identity, payload, reads_back
+from vllm_ascend_cache.cli.bench.page_cache import drop_page_cache
 from vllm_ascend_cache.cli.main import main
 from vllm_ascend_cache.storage import disk_upkeep
 from vllm_ascend_cache.storage.disk import DiskStore
@@ -246,9 +247,7 @@ def test_aligned_blocks_are_read_past_the_page_cache_and_still_checked(tmp_path,
     room = memoryview(mmap.mmap(-1, len(data)))
 
     def read():
-        with files(store)[0].open("rb") as file:
-            os.fsync(file.fileno())
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        drop_page_cache(files(store))
         return store.read_into(block, [room[:4096], room[4096:]])
 
     assert read() and room == data

@@ -1,6 +1,5 @@
 """Times block copies and tier restores, each beside what could be used in its place."""
 
-import os
 import secrets
 import tempfile
 import time
@@ -13,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from vllm_ascend_cache.adapters import diagnosis
+from vllm_ascend_cache.cli.bench.page_cache import drop_page_cache
 from vllm_ascend_cache.cli.geometry import BLOCK_BYTES, LAYOUT, attention
 from vllm_ascend_cache.cli.table import table
 from vllm_ascend_cache.eviction import RetentionPolicy
@@ -107,12 +107,6 @@ def _disk(directory: Path, num_blocks: int, repeats: int) -> Row:
     store, region = DiskStore(directory), _filled_region(num_blocks)
     jobs = [(str(directory / "stock" / str(i)), region.buffer, i * BLOCK_BYTES, BLOCK_BYTES) for i in range(num_blocks)]
 
-    def drop_page_cache() -> None:
-        for path in filter(Path.is_file, directory.rglob("*")):
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
     with _Restorer(tier_specs.DISK, store, region) as restore, ThreadPoolExecutor(_STOCK_READERS) as pool:
         actions: list[Action] = [restore]
         with suppress(ImportError, OSError):  # No vLLM, or a file system without direct I/O.
@@ -120,7 +114,7 @@ def _disk(directory: Path, num_blocks: int, repeats: int) -> Row:
             for job in jobs:
                 write(*job)
             actions.append(lambda: list(pool.map(lambda job: read(*job), jobs)))
-        ours, *stock = _rates(actions, num_blocks, repeats, drop_page_cache)
+        ours, *stock = _rates(actions, num_blocks, repeats, lambda: drop_page_cache(directory.rglob("*")))
     return Row(
         "this host", "restore from the disk, with checksums", ours, "vLLM's fs tier, with none", next(iter(stock), None)
     )
