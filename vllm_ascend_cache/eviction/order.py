@@ -67,6 +67,7 @@ class HitsThenRecency(Order[Key]):
         self._leaders = leaders
         self._max_hits = max_hits
         self._history_limit = history_limit(capacity)
+        # The last one takes `max_hits` or more. The choice is written inline, since a call doubles the time for a key.
         self._queues: list[OrderedDict[Key, None]] = [OrderedDict() for _ in range(max_hits + 1)]
         self._idle: dict[Key, int] = {}
         self._in_use: dict[Key, int] = {}
@@ -88,7 +89,7 @@ class HitsThenRecency(Order[Key]):
         returned = []
         for key in keys:
             if (hits := self._idle.pop(key, None)) is not None:
-                del self._queue(hits)[key]
+                del self._queues[hits if hits < self._max_hits else -1][key]
             elif (hits := self._in_use.get(key)) is None:
                 hits = -1
                 if self._evicted.pop(key, False):
@@ -101,7 +102,7 @@ class HitsThenRecency(Order[Key]):
         for key in keys:
             if (hits := self._in_use.pop(key, None)) is not None:
                 self._idle[key] = hits
-                self._queue(hits)[key] = None
+                self._queues[hits if hits < self._max_hits else -1][key] = None
         return turn
 
     def evict(self, count: int) -> list[Key]:
@@ -121,10 +122,7 @@ class HitsThenRecency(Order[Key]):
         for key in keys:
             self._in_use.pop(key, None)
             if (hits := self._idle.pop(key, None)) is not None:
-                del self._queue(hits)[key]
-
-    def _queue(self, hits: int) -> OrderedDict[Key, None]:
-        return self._queues[min(hits, self._max_hits)]
+                del self._queues[hits if hits < self._max_hits else -1][key]
 
     def _turn(self, keys: Sequence[Key]) -> Turn[Key]:
         """Each earlier turn has one hit more than the next. A larger step is where other prompts branch off.
