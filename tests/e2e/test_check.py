@@ -31,14 +31,15 @@ def hybrid_model(tmp_path_factory):
     return directory
 
 
-class TestRealModel:
-    @pytest.fixture(scope="class")
-    def server(self, tmp_path_factory, fault):
-        directory = tmp_path_factory.mktemp("real")
-        env = harness.FORK | fault.env | disk(directory / "disk")
-        with harness.server(harness.REAL_MODEL, directory, env, kv_offloading_size=0.25) as running:
-            yield running
+@pytest.fixture(scope="class")
+def server(tmp_path_factory, fault):
+    directory = tmp_path_factory.mktemp("real")
+    env = harness.FORK | fault.env | disk(directory / "disk")
+    with harness.server(harness.REAL_MODEL, directory, env, kv_offloading_size=0.25) as running:
+        yield running
 
+
+class TestRealModel:
     def test_it_passes(self, server):
         status, found = check(server)
         assert (status, statuses(found)) == (0, ["ok"] * 5 + ["skipped"]), found
