@@ -39,5 +39,15 @@ def turns_away(server):
     try:
         health = server.client.get("/health")
         return health.is_server_error and server.post("/v1/completions", prompt=[1], max_tokens=1).is_server_error
-    except httpx.TransportError:
+    except (httpx.NetworkError, httpx.RemoteProtocolError):
         return True
+
+
+def listeners(server):
+    """The ids of the server's processes that hold its port open."""
+    parent, port = psutil.Process(server.pid), server.client.base_url.port
+    return [
+        process.pid
+        for process in (parent, *parent.children(recursive=True))
+        if any(one.status == psutil.CONN_LISTEN and one.laddr.port == port for one in process.net_connections())
+    ]

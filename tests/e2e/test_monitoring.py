@@ -16,7 +16,7 @@ import yaml
 from rigs import harness, servers
 from rigs.commands import UploadFault, check, clear, warm
 from rigs.media import TEMPLATE, as_url, chat, image
-from rigs.stopping import WRITING, accounts, has_ended, stalled, turns_away
+from rigs.stopping import WRITING, accounts, has_ended, listeners, stalled, turns_away
 from rigs.tiers import IS_SIMULATED, disk
 from rigs.waiting import wait_until
 
@@ -159,6 +159,11 @@ def test_every_alert_watches_series_that_exist_and_only_a_fault_raises_one(serve
             {"KVTierDown", "KVTierFailing"} <= {one["labels"]["alertname"] for one in prometheus("alerts")["alerts"]}
         )
     )
+
+
+def test_a_forked_engine_does_not_hold_the_port(server):
+    """Or, once the API server has closed it, a new connection would wait for as long as the engine saves blocks."""
+    assert listeners(server) == [server.pid]
 
 
 def test_a_stopping_server_fails_its_health_check_while_it_saves_its_blocks(server, directory):

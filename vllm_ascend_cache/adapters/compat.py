@@ -53,6 +53,10 @@ def supervisor_module() -> str:
     return f"vllm.entrypoints.{'openai' if is_0_23() else 'launchers'}.dp_supervisor"
 
 
+def server_socket_module() -> str:
+    return f"vllm.entrypoints.{'openai.api_server' if is_0_23() else 'launchers.launcher'}"
+
+
 def tokens_server() -> ModuleType:
     """That of /inference/v1/generate."""
     return import_module(f"vllm.entrypoints.{'serve.disagg' if is_0_23() else 'scale_out.token_in_token_out'}.serving")

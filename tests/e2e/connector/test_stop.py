@@ -77,6 +77,7 @@ def test_with_default_flags_requests_are_aborted_and_every_block_is_saved(lookup
             wait_until(lambda: WRITING in server.log())
             wait_until(lambda: turns_away(server))
             time.sleep(PAST_THE_KILL)
+            assert turns_away(server)
             assert not entries(tmp_path / "disk")
         wait_until(lambda: has_ended(server.pid))
     assert_all_saved(tmp_path, server.log())
@@ -98,6 +99,7 @@ def test_a_server_of_more_processes_saves_every_block(lookup_model, tmp_path, se
             send(server.pid, signal.SIGTERM)
             wait_until(lambda: WRITING in server.log())
             time.sleep(PAST_THE_KILL)
+            assert turns_away(server)
         wait_until(lambda: has_ended(server.pid))
     assert_all_saved(tmp_path, server.log())
 
@@ -115,6 +117,7 @@ def test_blocks_are_saved_when_the_signal_ends_the_workers_in_mid_step(lookup_mo
                 wait_until(lambda: WRITING in server.log())
             os.killpg(server.pid, signal.SIGTERM)
             time.sleep(PAST_THE_KILL)
+            assert turns_away(server)
         wait_until(lambda: has_ended(server.pid))
     assert "EngineCore encountered a fatal error" in server.log()
     assert_all_saved(tmp_path, server.log())

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from vllm_ascend_cache import settings
 from vllm_ascend_cache.adapters import compat, patches
+from vllm_ascend_cache.adapters.shutdown import port
 from vllm_ascend_cache.adapters.shutdown.timeouts import has_flush, seconds_to_live
 from vllm_ascend_cache.kv_offload import tier_specs
 
@@ -56,7 +57,8 @@ def _is_only_flushing(llm: "AsyncLLM") -> bool:
 
 def _waiting_at_exit(init: Callable[..., None]) -> Callable[..., None]:
     def __init__(manager: "CoreEngineProcManager", *args: Any, vllm_config: "VllmConfig", **kwargs: Any) -> None:
-        init(manager, *args, vllm_config=vllm_config, **kwargs)
+        with port.closed_in_forks():
+            init(manager, *args, vllm_config=vllm_config, **kwargs)
         if not has_flush(vllm_config):
             return
         _timeouts[manager] = vllm_config.shutdown_timeout
