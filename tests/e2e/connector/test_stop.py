@@ -88,6 +88,7 @@ def test_with_default_flags_requests_are_aborted_and_every_block_is_saved(lookup
     [
         case("workers get the signal too", os.killpg, harness.FORK, dict(tensor_parallel_size=2)),
         case("two API servers", os.kill, {}, dict(api_server_count=2)),
+        case("a forked coordinator", os.kill, harness.FORK, dict(data_parallel_size=2)),
     ],
 )
 def test_a_server_of_more_processes_saves_every_block(lookup_model, tmp_path, send, env, options):
@@ -129,7 +130,8 @@ def test_the_supervisor_of_several_servers_waits_too(tmp_path):
     """vLLM has this mode for MoE models only."""
     tiny_models.moe(model := tmp_path / "model")
     options = dict(data_parallel_size=2, data_parallel_size_local=2, data_parallel_multi_port_external_lb=True)
-    with serving(model, tmp_path, data_parallel_supervisor_port=free_port(), **options) as server:
+    ports = dict(data_parallel_supervisor_port=free_port(), data_parallel_rpc_port=free_port())
+    with serving(model, tmp_path, **ports, **options) as server:
         with stalled(tmp_path / "disk"):
             queue_fifty_blocks(server)
             os.kill(server.pid, signal.SIGTERM)

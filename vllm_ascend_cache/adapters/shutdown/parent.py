@@ -27,6 +27,7 @@ def wait_for_engines(config: "VllmConfig") -> None:
     """For a process that may go on to start engines."""
     if has_flush(config):
         _install()
+        port.close_unused_sockets()
 
 
 def wait_for_supervised_servers() -> None:
@@ -57,8 +58,7 @@ def _is_only_flushing(llm: "AsyncLLM") -> bool:
 
 def _waiting_at_exit(init: Callable[..., None]) -> Callable[..., None]:
     def __init__(manager: "CoreEngineProcManager", *args: Any, vllm_config: "VllmConfig", **kwargs: Any) -> None:
-        with port.closed_in_forks():
-            init(manager, *args, vllm_config=vllm_config, **kwargs)
+        init(manager, *args, vllm_config=vllm_config, **kwargs)
         if not has_flush(vllm_config):
             return
         _timeouts[manager] = vllm_config.shutdown_timeout
