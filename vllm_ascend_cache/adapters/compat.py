@@ -83,6 +83,10 @@ def takes_media(config: ModelConfig) -> bool:
     )
 
 
+def resizes_images_on_the_device(config: ModelConfig) -> bool:
+    return not is_before_0_35() and config.hf_config.model_type in ("qwen3_5", "qwen3_5_moe")
+
+
 def natural_reasoning_end(config: ReasoningConfig) -> list[int]:
     return config.reasoning_end_token_ids if is_0_23() else config.natural_reasoning_end_token_ids
 

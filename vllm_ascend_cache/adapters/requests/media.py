@@ -23,6 +23,8 @@ Problems = Iterator[tuple[str, str]]
 _FROM_CLIENT = "ascend_cache_from_client"
 _HINT = ". Check any mm_processor_kwargs or features"
 _PIXELS = {"image": "pixel_values", "video": "pixel_values_videos"}
+# An image that the device is to resize has its height and width here, and its pixels in one row.
+_RAW_SIZE = "image_hw"
 _MODELS_WITH_GRIDS = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
 
 
@@ -51,6 +53,7 @@ def problems(prompt: Prompt, config: VllmConfig) -> Problems:
             # With vLLM's shm cache, an item is only an address.
             if has_grid and (is_from_client or f"{modality}_grid_thw" in fields) and not config.ec_transfer_config:
                 yield from _problems_of_grid(modality, fields, place, model)
+                yield from _problems_of_contents(modality, fields, model, is_from_client)
 
 
 def key_by_contents(request: EngineCoreRequest, prompt: object, config: VllmConfig) -> None:
@@ -88,21 +91,42 @@ def _problems_of_grid(
     modality: str, fields: Mapping[str, Any], place: PlaceholderRange, model: ModelConfig
 ) -> Problems:
     """For Qwen's models, whose items say how many patches they have."""
-    tower = model.hf_config.vision_config.to_dict()
-    merge, grid = tower["spatial_merge_size"], fields.get(grid_name := f"{modality}_grid_thw")
-    if not isinstance(grid, torch.Tensor) or grid.shape != (3,) or grid.dtype not in (torch.int32, torch.int64):
+    merge, grid_name = model.hf_config.vision_config.spatial_merge_size, f"{modality}_grid_thw"
+    if not _holds_integers(fields.get(grid_name), 3):
         yield grid_name, "must be three integers for each item"
         return
-    frames, height, width = sizes = grid.tolist()
+    frames, height, width = sizes = fields[grid_name].tolist()
     if min(sizes) < 1 or height % merge or width % merge or (modality == "image" and frames != 1):
         yield grid_name, f"must be positive, with sides that {merge} divides and one frame an image; got {sizes}{_HINT}"
     num_tokens = math.prod(sizes) // merge**2
-    if (name := f"{modality}_embeds") in fields:
-        shape = num_tokens, _num_levels(model) * model.get_hidden_size()
-    else:
-        name, shape = _PIXELS[modality], (math.prod(sizes), 3 * tower["temporal_patch_size"] * tower["patch_size"] ** 2)
-    if not isinstance(tensor := fields.get(name), torch.Tensor) or tensor.shape != shape:
-        yield name, f"must have the shape {shape} for the grid {sizes}{_HINT}"
     is_pruned = modality == "video" and model.multimodal_config.is_multimodal_pruning_enabled()
     if place.get_num_embeds() != num_tokens and not is_pruned:
         yield modality, f"takes {num_tokens} tokens, but its placeholder has {place.get_num_embeds()}{_HINT}"
+
+
+def _problems_of_contents(
+    modality: str, fields: Mapping[str, Any], model: ModelConfig, is_from_client: bool
+) -> Problems:
+    """The server's own processor may choose any layout. Its options can spoil only the two that are checked here."""
+    tower, grid = model.hf_config.vision_config, fields[f"{modality}_grid_thw"].tolist()
+    name, num_patches = _PIXELS[modality], math.prod(grid)
+    shape: tuple[int, ...]
+    if f"{modality}_embeds" in fields:
+        name = f"{modality}_embeds"
+        shape = num_patches // tower.spatial_merge_size**2, _num_levels(model) * model.get_hidden_size()
+    elif _RAW_SIZE in fields:
+        if is_from_client and not (modality == "image" and compat.resizes_images_on_the_device(model)):
+            yield _RAW_SIZE, "is not taken by this model"
+        if not _holds_integers(fields[_RAW_SIZE], 2) or fields[_RAW_SIZE].min() < 1:
+            yield _RAW_SIZE, "must be two positive integers for each item"
+        shape = (tower.in_channels * math.prod(fields[_RAW_SIZE].tolist()),)
+    elif is_from_client or (name in fields and fields[name].ndim == 2):
+        shape = num_patches, tower.in_channels * tower.temporal_patch_size * tower.patch_size**2
+    else:
+        return
+    if not isinstance(tensor := fields.get(name), torch.Tensor) or tensor.shape != shape:
+        yield name, f"must have the shape {shape} for the grid {grid}{_HINT}"
+
+
+def _holds_integers(value: object, count: int) -> bool:
+    return isinstance(value, torch.Tensor) and value.shape == (count,) and value.dtype in (torch.int32, torch.int64)
