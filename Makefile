@@ -39,7 +39,7 @@ lint:
 	$(LINT)/ruff check --no-cache
 	$(LINT)/ruff format --no-cache --check
 	$(LINT)/lint-imports --no-cache --no-logo
-	$(LINT)/mypy --cache-dir $(CACHE)/mypy --python-executable "$$(simulator/run which python)"
+	$(LINT)/mypy --cache-dir $(CACHE)/mypy --python-executable "$$(simulator/run --line $(lastword $(LINES)) which python)"
 
 servers:
 	scripts/install-servers $(CACHE)/servers

@@ -1,10 +1,11 @@
+import runpy
 from pathlib import Path
 
 from setuptools import find_packages, setup
 
 setup(
     name="vllm-ascend-cache",
-    version="0.1.0",
+    version=runpy.run_path(str(Path(__file__).parent / "vllm_ascend_cache" / "__init__.py"))["__version__"],
     description="Reproducible sampling and better KV caching for vLLM on the Ascend 310P",
     long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
@@ -35,6 +36,6 @@ setup(
     },
     entry_points={
         "vllm.general_plugins": ["ascend_cache = vllm_ascend_cache.plugin:register"],
-        "console_scripts": ["vllm-ascend-cache = vllm_ascend_cache.cli.main:main"],
+        "console_scripts": ["vllm-ascend-cache = vllm_ascend_cache.tools.main:main"],
     },
 )

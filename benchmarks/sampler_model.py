@@ -9,7 +9,7 @@ import torch
 from torch_npu import simulation
 
 from rigs.sampling import core, noise_logits, row
-from vllm_ascend_cache.cli.table import table
+from vllm_ascend_cache.tools.table import table
 
 MS_PER_LAUNCH, BYTES_PER_MS = 0.015, 204e6
 BATCH, VOCAB = 32, 151_936

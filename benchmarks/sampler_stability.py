@@ -8,10 +8,10 @@ The model runs in fp16 on the CPU. No sampler can change fewer draws than the to
 import torch
 import transformers
 
-from vllm_ascend_cache.cli.bench import DEFAULT_MODEL
-from vllm_ascend_cache.cli.bench.logits import TEXT
 from vllm_ascend_cache.sampling.core import SamplerCore
 from vllm_ascend_cache.sampling.rows import Options, Row
+from vllm_ascend_cache.tools.bench import DEFAULT_MODEL
+from vllm_ascend_cache.tools.bench.logits import TEXT
 
 SEEDS = 400
 

@@ -14,7 +14,7 @@ import transformers as hf
 from torch_npu import simulation
 
 from rigs.harness import BASE_OPTIONS, REAL_MODEL
-from vllm_ascend_cache.cli.table import table
+from vllm_ascend_cache.tools.table import table
 
 BATCH, VOCAB, HISTORY, NUM_STEPS = 32, 151_936, 2_000, 4
 LONG_ARRAY = {"type": "array", "items": {"type": "integer"}, "minItems": 200}

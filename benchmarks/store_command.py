@@ -18,12 +18,12 @@ from pathlib import Path
 
 from benchmarks.retention import print_header, print_row
 from rigs import servers
-from vllm_ascend_cache.cli.bench.page_cache import drop_page_cache
-from vllm_ascend_cache.cli.main import main as command
-from vllm_ascend_cache.storage.disk import DiskStore
+from vllm_ascend_cache.storage.disk.store import DiskStore
 from vllm_ascend_cache.storage.format import StorageKey, header_for
 from vllm_ascend_cache.storage.tags import Tag, tenant_of
-from vllm_ascend_cache.storage.valkey import PREFIX, ValkeyStore
+from vllm_ascend_cache.storage.valkey.store import PREFIX, ValkeyStore
+from vllm_ascend_cache.tools.bench.page_cache import drop_page_cache
+from vllm_ascend_cache.tools.main import main as command
 
 NAMESPACE = bytes(32)
 TAGS = [Tag(tenant_of(str(number))) for number in range(10)]

@@ -18,9 +18,9 @@ from unittest import mock
 from benchmarks.retention import print_header, print_row
 from rigs import servers
 from vllm_ascend_cache.kv_offload.io.readers import NUM_READERS
-from vllm_ascend_cache.storage import valkey
 from vllm_ascend_cache.storage.format import StorageKey
-from vllm_ascend_cache.storage.valkey_direct import Unexpected
+from vllm_ascend_cache.storage.valkey import store as valkey
+from vllm_ascend_cache.storage.valkey.direct import Unexpected
 
 # A block of Qwen3-8B: K and V of 36 layers.
 LANE_BYTES, NUM_LANES = 256 << 10, 72

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from rigs import harness
 from rigs.tiers import count, disk, reset, settle, start
-from vllm_ascend_cache.cli.bench.page_cache import drop_page_cache
+from vllm_ascend_cache.tools.bench.page_cache import drop_page_cache
 
 OPTIONS = dict(max_model_len=4200, max_num_batched_tokens=2048, max_num_seqs=4, num_gpu_blocks_override=48)
 TOKENS, ROUNDS = 4096, 100

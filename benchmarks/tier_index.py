@@ -17,8 +17,8 @@ from unittest import mock
 
 import psutil
 
-from vllm_ascend_cache.storage import disk_upkeep
-from vllm_ascend_cache.storage.disk import DiskStore
+from vllm_ascend_cache.storage.disk import upkeep as disk_upkeep
+from vllm_ascend_cache.storage.disk.store import DiskStore
 from vllm_ascend_cache.storage.format import StorageKey
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from unittest import mock
 
 from rigs.harness import Server
-from vllm_ascend_cache.cli.main import main
+from vllm_ascend_cache.tools.main import main
 
 
 def run_in_process(*arguments: object) -> int:

@@ -10,7 +10,7 @@ from rigs import lookup, tiers
 from rigs.commands import run_in_process
 from rigs.tiny_models import HYBRID_OPTIONS
 from rigs.traffic import Source, coding_agents
-from vllm_ascend_cache.cli.replay.model import model_cost
+from vllm_ascend_cache.tools.replay.model import model_cost
 
 TIERS = ("device", "host", "disk")
 NUM_REPLICAS = 2

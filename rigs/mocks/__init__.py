@@ -9,7 +9,10 @@ from types import ModuleType
 from typing import NamedTuple
 from unittest import mock
 
-_ADAPTERS = "vllm_ascend_cache.adapters"
+import vllm_ascend_cache
+
+# Our packages that import vLLM.
+_PACKAGES = ("adapters", "upstream", "upstream_fixes")
 
 
 class Mock(NamedTuple):
@@ -43,10 +46,12 @@ def in_place_of_vllm(line):
             for end in range(1, len(parts) + 1):
                 modules.setdefault(package := ".".join(parts[:end]), ModuleType(package))
             setattr(modules[module], name, value)
-    ours = (_ADAPTERS, "vllm.", "vllm_ascend.")
+    ours = (*(f"vllm_ascend_cache.{name}" for name in _PACKAGES), "vllm.", "vllm_ascend.")
     before = {name: one for name, one in sys.modules.items() if name.startswith(ours) or name in modules}
     for name in before:
         del sys.modules[name]
+    subpackages = vars(vllm_ascend_cache)
+    attributes = {name: subpackages.pop(name) for name in _PACKAGES if name in subpackages}
     sys.modules.update(modules)
     try:
         with mock.patch("importlib.metadata.version", lambda package: f"{line}.0"):
@@ -55,6 +60,6 @@ def in_place_of_vllm(line):
         for name in [name for name in sys.modules if name.startswith(ours) or name in modules]:
             del sys.modules[name]
         sys.modules.update(before)
-        vars(sys.modules["vllm_ascend_cache"]).pop("adapters", None)
-        if _ADAPTERS in before:
-            sys.modules["vllm_ascend_cache"].adapters = before[_ADAPTERS]
+        for name in _PACKAGES:
+            subpackages.pop(name, None)
+        subpackages.update(attributes)

@@ -12,12 +12,13 @@ from vllm.v1.outputs import KVConnectorOutput
 from rigs.scheduler import LAYOUTS, LINE, STATE, Rig
 from rigs.simulation.worker import LABEL_BYTES, LateTransfers, Model
 from vllm_ascend_cache import settings
-from vllm_ascend_cache.adapters import versions
-from vllm_ascend_cache.adapters.connector import arguments, base, namespace, scheduler_side
+from vllm_ascend_cache.adapters.connector import base, scheduler_side
 from vllm_ascend_cache.adapters.connector.worker_side import Rank
+from vllm_ascend_cache.adapters.keys import namespace
 from vllm_ascend_cache.kv_offload import tier_specs
 from vllm_ascend_cache.kv_offload.layout import SlotLayout
 from vllm_ascend_cache.kv_offload.region import Region
+from vllm_ascend_cache.upstream import our_config, versions
 
 BLOCK = 16
 TIMEOUT = 0.5
@@ -44,7 +45,7 @@ class SimulatedEngine(Rig):
         module = f"{versions.adapter_package(LINE)}.connector"
         extra = dict(spec_name="AscendCacheSpec", spec_module_path=module, offload_prompt_only=False)
         transfer = KVTransferConfig(
-            kv_connector=arguments.CONNECTOR,
+            kv_connector=our_config.CONNECTOR,
             kv_connector_module_path=module,
             kv_role=role,
             kv_connector_extra_config=extra,

@@ -14,9 +14,9 @@ from rigs.simulation.runtime import SimulatedRuntime
 from rigs.simulation.setup import MAX_BLOCKS, ROOMY, Setup
 from rigs.simulation.storage import FAULTS, SimulatedStorage
 from rigs.simulation.worker import Label, WrongKV, contents_of
-from vllm_ascend_cache.common.cache_use import CACHES
 from vllm_ascend_cache.kv_offload.layout import group_of, hash_of
 from vllm_ascend_cache.kv_offload.tier_specs import TierSpec
+from vllm_ascend_cache.request_options import CACHES
 from vllm_ascend_cache.storage.epochs import reset_time_of
 from vllm_ascend_cache.storage.erasures import Erasures
 from vllm_ascend_cache.storage.format import StorageKey

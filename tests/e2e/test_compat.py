@@ -8,10 +8,12 @@ from pathlib import Path
 
 import pytest
 
+import vllm_ascend_cache
 from rigs.harness import LINE
-from vllm_ascend_cache.adapters import private_names
+from tests.e2e import private_names
 
-ADAPTERS = Path(private_names.__file__).parent
+PACKAGE = Path(vllm_ascend_cache.__file__).parent
+FILES = [path for name in ("adapters", "upstream", "upstream_fixes") for path in (PACKAGE / name).rglob("*.py")]
 LISTED = [(one.owner, name) for one in private_names.PRIVATE_NAMES if LINE in one.lines for name in one.names.split()]
 
 
@@ -45,7 +47,7 @@ def test_a_private_name_still_exists(owner, name):
 
 
 def test_the_adapters_use_no_private_name_that_is_not_listed():
-    used = {name: path.name for path in ADAPTERS.rglob("*.py") for name in foreign_private_names(path)}
+    used = {name: path.name for path in FILES for name in foreign_private_names(path)}
     listed = {name for one in private_names.PRIVATE_NAMES for name in one.names.split()}
     assert len(used) > 20
     assert {name: file for name, file in used.items() if name not in listed} == {}
@@ -55,7 +57,7 @@ def test_no_upstream_field_is_read_with_a_default():
     ours = {"patches.py", "versions.py"}
     calls = [
         (path.name, ast.unparse(node))
-        for path in ADAPTERS.rglob("*.py")
+        for path in FILES
         if path.name not in ours
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.Call) and ast.unparse(node.func) == "getattr" and len(node.args) == 3

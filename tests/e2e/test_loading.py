@@ -11,7 +11,7 @@ import pytest
 from rigs import tiny_models
 from rigs.harness import BASE_OPTIONS, LINE
 from vllm_ascend_cache import plugin, settings
-from vllm_ascend_cache.adapters import versions
+from vllm_ascend_cache.upstream import versions
 
 OUR_WORKER = f"{versions.adapter_package(LINE)}.worker.Worker"
 STOCK_WORKER = "vllm_ascend._310p.worker_310p.NPUWorker310"

@@ -14,8 +14,8 @@ from rigs.harness import LINE, full_except_on
 from rigs.scheduler import NUM_STATE_GROUPS, Rig
 from rigs.simulation.engine import BLOCK, SimulatedEngine
 from rigs.simulation.runtime import SimulatedRuntime
-from vllm_ascend_cache.adapters.scheduler.hash_seed import share_hash_seed
-from vllm_ascend_cache.cli.replay.inputs import read_inputs
+from vllm_ascend_cache.adapters.keys.hash_seed import share_hash_seed
+from vllm_ascend_cache.tools.replay.inputs import read_inputs
 from vllm_ascend_cache.trace.block_cache import Shape
 from vllm_ascend_cache.trace.deployment import Deployment, replay_deployment
 

@@ -89,7 +89,7 @@ def test_model_needs_its_tokenizer_files(tokenizer, log, tmp_path, capsys):
 @harness.full_except_on("0.35")
 def test_command_tokenises_in_a_process_of_its_own(tokenizer, log):
     """This one has imported torch, and the command does not."""
-    command = [sys.executable, "-m", "vllm_ascend_cache.cli.main", "replay", log, "--model", REAL_MODEL, "--json"]
+    command = [sys.executable, "-m", "vllm_ascend_cache.tools.main", "replay", log, "--model", REAL_MODEL, "--json"]
     done = subprocess.run(command, capture_output=True, text=True, cwd=harness.ROOT)
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout) == replayed(log, "--model", REAL_MODEL)

@@ -6,8 +6,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch_npu import simulation
 
-from vllm_ascend_cache.cli.doctor import device
 from vllm_ascend_cache.sampling import selection
+from vllm_ascend_cache.tools.doctor import device
 
 
 class WrongCumsum(TorchDispatchMode):

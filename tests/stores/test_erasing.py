@@ -14,10 +14,10 @@ import pytest
 from rigs import servers
 from rigs.waiting import wait_until
 from tests.ut.kv_offload.support import NAMESPACE, Engine, Gated, chain, identity, payload, reads_back
-from vllm_ascend_cache.cli.main import main
-from vllm_ascend_cache.storage.disk import DiskStore
+from vllm_ascend_cache.storage.disk.store import DiskStore
 from vllm_ascend_cache.storage.tags import Tag, tenant_of
-from vllm_ascend_cache.storage.valkey import ValkeyStore
+from vllm_ascend_cache.storage.valkey.store import ValkeyStore
+from vllm_ascend_cache.tools.main import main
 
 ENTRY, DAY = 8192, 86400
 OTHER = bytes(reversed(NAMESPACE))
@@ -186,7 +186,7 @@ def test_an_erasure_that_is_killed_half_way_leaves_a_store_that_verifies(store, 
     erased, kept = put(store, "a", 600, "s"), put(store, "b", 20)
     script = f"""
 import os, signal, sys
-from vllm_ascend_cache.cli.main import main
+from vllm_ascend_cache.tools.main import main
 from {type(store).__module__} import {type(store).__name__} as Store
 
 def remove(store, names, real=Store.remove, count=[0]):

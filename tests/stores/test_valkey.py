@@ -13,11 +13,11 @@ from rigs import servers
 from rigs.waiting import wait_until
 from tests.ut.kv_offload.support import NAMESPACE, Engine, chain, identity, payload, reads_back
 from vllm_ascend_cache import settings
-from vllm_ascend_cache.cli.main import main
 from vllm_ascend_cache.kv_offload import tier_specs
-from vllm_ascend_cache.storage.disk import DiskStore
+from vllm_ascend_cache.storage.disk.store import DiskStore
 from vllm_ascend_cache.storage.format import Damaged
-from vllm_ascend_cache.storage.valkey import PREFIX, ValkeyStore
+from vllm_ascend_cache.storage.valkey.store import PREFIX, ValkeyStore
+from vllm_ascend_cache.tools.main import main
 
 A = chain("a", 6)
 MIB = 1 << 20

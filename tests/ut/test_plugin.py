@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 
-from vllm_ascend_cache.adapters import versions
+from vllm_ascend_cache.upstream import versions
 
 REGISTER = """
 import sys

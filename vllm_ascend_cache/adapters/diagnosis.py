@@ -5,7 +5,7 @@ from importlib import import_module
 
 import torch
 
-from vllm_ascend_cache.adapters import compat, patches
+from vllm_ascend_cache.upstream import compat, patches
 
 
 def loading_problem() -> str | None:
@@ -32,7 +32,7 @@ def stock_file_tier() -> tuple[Callable[..., object], Callable[..., object]]:
     """How vLLM's `fs` tier writes and reads one block. Each takes a path, a buffer, an offset and a size."""
     from vllm.v1.kv_offload.tiering.fs import io
 
-    if compat.is_0_23():
+    if compat.is_before("0.30"):
         return io.store_block, io.load_block
     return (
         lambda path, buffer, offset, size: io.batch_store_block([path], buffer, [offset], size),

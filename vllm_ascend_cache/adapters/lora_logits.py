@@ -9,7 +9,7 @@ import torch
 from vllm.lora.layers import LogitsProcessorWithLoRA
 from vllm.lora.punica_wrapper import PunicaWrapperBase
 
-from vllm_ascend_cache.adapters.patches import Function, overridden
+from vllm_ascend_cache.upstream.patches import Function, overridden
 
 
 @contextmanager

@@ -6,9 +6,10 @@ from importlib import import_module
 import torch
 
 from vllm_ascend_cache import settings
-from vllm_ascend_cache.adapters import diagnosis, versions
+from vllm_ascend_cache.adapters import diagnosis
 from vllm_ascend_cache.sampling.core import SamplerCore
 from vllm_ascend_cache.sampling.rows import Options, Row
+from vllm_ascend_cache.upstream import versions
 
 # From logits to tokens, with a seed for every row.
 Call = Callable[[torch.Tensor], torch.Tensor]

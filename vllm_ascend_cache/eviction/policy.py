@@ -9,6 +9,7 @@ from vllm_ascend_cache.eviction.buckets import PriorityBuckets
 from vllm_ascend_cache.eviction.learned import LearnedOrder
 from vllm_ascend_cache.eviction.order import HitsThenRecency, Key, Order, Turn
 from vllm_ascend_cache.eviction.priority import Grants
+from vllm_ascend_cache.request_options import MAX_PRIORITY
 
 _ORDERS: dict[str, Callable[[int, Mapping], Order]] = {
     "default": LearnedOrder,
@@ -16,7 +17,6 @@ _ORDERS: dict[str, Callable[[int, Mapping], Order]] = {
     "hits": HitsThenRecency,
 }
 POLICIES = tuple(_ORDERS)
-MAX_PRIORITY = 100
 
 # Idle keys outside the order wait in buckets. This one is emptied before the order, and the others after it.
 _OVERDUE = 0

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from vllm_ascend_cache.settings import SettingError, Settings, variable
-from vllm_ascend_cache.storage import mounts
 from vllm_ascend_cache.storage.base import StorageBackend
-from vllm_ascend_cache.storage.disk import DiskStore
+from vllm_ascend_cache.storage.disk import mounts
+from vllm_ascend_cache.storage.disk.store import DiskStore
 
 if TYPE_CHECKING:
-    from vllm_ascend_cache.storage.valkey import ValkeyStore
+    from vllm_ascend_cache.storage.valkey.store import ValkeyStore
 
 logger = logging.getLogger("vllm.ascend_cache")
 
@@ -50,7 +50,7 @@ def open_url(url: str, options: Settings) -> "ValkeyStore":
         version = metadata.version("valkey")
         if not (6, 1, 1) <= tuple(map(int, re.findall(r"\d+", version)[:3])) < (7,):
             raise ValueError(f"version {version} of the valkey client is not supported: {remedy}")
-        from vllm_ascend_cache.storage.valkey import ValkeyStore
+        from vllm_ascend_cache.storage.valkey.store import ValkeyStore
     except ImportError:
         raise ValueError(f"it needs the valkey client: {remedy}") from None
     return ValkeyStore(url, options.tier_timeout, options.store_ttl)
@@ -95,7 +95,7 @@ def _check_store(url: str, options: Settings) -> None:
         store = open_url(url, options)
     except ValueError as error:
         raise SettingError(f"{variable('store_url')} is not allowed: {error}.") from None
-    from vllm_ascend_cache.storage.valkey_nodes import Refused
+    from vllm_ascend_cache.storage.valkey.nodes import Refused
 
     try:
         store.maintain()

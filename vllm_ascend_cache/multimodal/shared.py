@@ -9,7 +9,7 @@ from pathlib import Path
 from blake3 import blake3
 
 from vllm_ascend_cache.metrics.group import MetricGroup
-from vllm_ascend_cache.storage.disk import DiskStore, TooLarge
+from vllm_ascend_cache.storage.disk.store import DiskStore, TooLarge
 from vllm_ascend_cache.storage.format import Damaged, StorageKey
 
 logger = logging.getLogger("vllm.ascend_cache")

@@ -8,8 +8,8 @@ from rigs.scheduler import Rig
 from rigs.simulation.engine import BLOCK, SimulatedEngine
 from rigs.simulation.storage import SimulatedStorage
 from tests.e2e.scheduler.support import prompt
-from vllm_ascend_cache.common.cache_use import CACHES
 from vllm_ascend_cache.kv_offload.tier_specs import DISK, STORE, TierSpec
+from vllm_ascend_cache.request_options import CACHES
 
 each_layout = pytest.mark.parametrize("layout", ["dense", "hybrid"])
 

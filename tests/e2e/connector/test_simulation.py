@@ -23,7 +23,7 @@ SEEDS = [range(first, first + 100) for first in range(0, 2000, 100)]
 EVENTS = (
     *("aborts", "preemptions", "hand-offs", "reloads", "external resets", "forced resets during a load"),
     *("errors", "timeouts", "erasures", "blocks loaded", "entries checked", "hits checked"),
-    *("stops at a shared prefix", "hits at a shared prefix", "steps with passing states"),
+    *("stops at a shared prefix", "hits at a shared prefix", "steps with transient states"),
     *(f"Block{change} {medium}" for change in ("Stored", "Removed") for medium in ("GPU", "CPU", "STORAGE")),
     "AllBlocksCleared",
 )

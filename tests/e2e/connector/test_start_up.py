@@ -83,7 +83,9 @@ def test_the_guard_stays_for_other_connectors(configure):
 
     config, _ = configure(kv_transfer_config=KVTransferConfig("ExampleConnector", kv_role="kv_both"))
     import_module("vllm_ascend.ops")  # As a worker does first. The runners' imports are circular otherwise.
-    runner = import_module(f"vllm_ascend_cache.adapters.{'v0_35' if LINE == '0.35' else 'v0_23'}.runner").ModelRunner
+    runner = import_module(
+        f"vllm_ascend_cache.adapters.{'v0_35.runner' if LINE == '0.35' else 'worker.runner_v1'}"
+    ).ModelRunner
     with pytest.raises(Exception, match="KV cache transfer is not supported"):
         if LINE != "0.35":
             instance = object.__new__(runner)

@@ -11,7 +11,7 @@ from vllm.lora.request import LoRARequest
 from vllm.v1.engine import EngineCoreRequest
 
 from rigs.scheduler import engine_config
-from vllm_ascend_cache.adapters import keyed_options
+from vllm_ascend_cache.adapters.keys import keyed_options
 
 REASONS = tomllib.loads(Path(__file__).with_name("fields.toml").read_text())
 STRUCTS = {cls.__name__: cls for cls in (EngineCoreRequest, LoRARequest, SamplingParams, PoolingParams)}

@@ -9,9 +9,9 @@ import transformers as hf
 from safetensors.torch import save_file
 
 from rigs.harness import LINE
-from vllm_ascend_cache.adapters import keyed_options, model_files, versions
-from vllm_ascend_cache.adapters.connector import namespace
+from vllm_ascend_cache.adapters.keys import keyed_options, model_files, namespace
 from vllm_ascend_cache.storage.fingerprint import FileChanged
+from vllm_ascend_cache.upstream import versions
 
 # What 144c3c7 gave for `model`. A failure here means that users' stored entries would no longer be found.
 RELEASED = {

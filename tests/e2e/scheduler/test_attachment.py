@@ -7,7 +7,6 @@ import subprocess
 import sys
 
 import pytest
-from vllm import PoolingParams, SamplingParams
 from vllm.config import SchedulerConfig
 from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.core.kv_cache_manager import KVCacheManager
@@ -81,13 +80,6 @@ def test_idle_features_name_their_flag(tmp_path):
 def test_importing_the_adapter_loads_nothing_heavy():
     check = f"import sys, {scheduler.__name__}; sys.exit(bool({{'vllm', 'vllm_ascend', 'torch'}} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", check], check=False).returncode == 0
-
-
-def test_requests_are_checked():
-    scheduler.check_request(PoolingParams())
-    scheduler.check_request(SamplingParams(extra_args={"cache_priority": 100, "cache_ttl": 0.5}))
-    with pytest.raises(ValueError, match="cache_priority"):
-        scheduler.check_request(SamplingParams(extra_args={"cache_priority": 101}))
 
 
 def test_a_trace_has_one_line_for_each_request_that_ran(tmp_path):

@@ -25,13 +25,13 @@ def new_scheduler(request):
             kv_transfer_config=None,
         )
         mixin = import_module("vllm_ascend_cache.adapters.scheduler.block_manager").BlockManagerMixin
-        cls = Scheduler if stock else import_module("vllm_ascend_cache.adapters.patches").with_mixins(Scheduler, mixin)
+        cls = Scheduler if stock else import_module("vllm_ascend_cache.upstream.patches").with_mixins(Scheduler, mixin)
         with mock.patch.object(settings, "current", lambda: settings.Settings(**options)):
             return cls(config, SimpleNamespace(num_blocks=num_blocks + 1))
 
     # These differ by line, and tests/e2e/scheduler runs them on the real scheduler.
     by_line = dict(num_request_slots=lambda _: 8, collects_stats=lambda _: False, max_admission_blocks=lambda _: None)
-    with in_place_of_vllm(request.param), mock.patch.multiple("vllm_ascend_cache.adapters.compat", **by_line):
+    with in_place_of_vllm(request.param), mock.patch.multiple("vllm_ascend_cache.upstream.compat", **by_line):
         yield build
 
 

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 from typing_extensions import override
 
-from vllm_ascend_cache.adapters import patches
+from vllm_ascend_cache.upstream import patches
 
 
 def doubling(function):

@@ -21,8 +21,8 @@ class V1Runner:
     """What 0.23's model runner does for its sampler. It keeps a generator for each request."""
 
     def __init__(self):
-        self.sampler = import_module("vllm_ascend_cache.adapters.v0_23.sampler").Sampler(core())
-        self._sampling = import_module("vllm_ascend_cache.adapters.sampling").Sampling
+        self.sampler = import_module("vllm_ascend_cache.adapters.worker.sampler_v1").Sampler(core())
+        self._sampling = import_module("vllm_ascend_cache.adapters.worker.sampling").Sampling
         self.generators, self._params = {}, {}
 
     def add(self, slot, params):

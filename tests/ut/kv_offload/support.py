@@ -13,6 +13,7 @@ from vllm_ascend_cache.kv_offload.scheduler.manager import TierManager
 from vllm_ascend_cache.kv_offload.scheduler.request_state import RequestTierState
 from vllm_ascend_cache.kv_offload.tier_specs import TierSpec
 from vllm_ascend_cache.metrics.publishing import Publisher
+from vllm_ascend_cache.request_options import RequestOptions
 from vllm_ascend_cache.storage.format import StorageKey
 
 NAMESPACE = bytes(range(32))
@@ -103,8 +104,9 @@ class Engine:
             assert self.tiers.runtime.now() < deadline, f"still false after {seconds} s"
             self.step()
 
-    def begin(self, hashes, scheduling_priority=0, tag=None, **options):
-        session = RequestTierState(self.tiers, (scheduling_priority, next(self._arrivals)), **options)
+    def begin(self, hashes, scheduling_priority=0, tag=None, publishes=False, **options):
+        order = scheduling_priority, next(self._arrivals)
+        session = RequestTierState(self.tiers, order, RequestOptions(**options), publishes)
         session.final_hashes, session.tag = hashes, tag
         session.begin([], is_full_hit=False)
         return session

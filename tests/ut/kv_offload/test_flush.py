@@ -7,7 +7,7 @@ import pytest
 
 from rigs.waiting import wait_until
 from tests.ut.kv_offload.support import Engine, Gated, chain
-from vllm_ascend_cache.storage.disk import DiskStore
+from vllm_ascend_cache.storage.disk.store import DiskStore
 
 A, B = chain("a", 6), chain("b", 4)
 

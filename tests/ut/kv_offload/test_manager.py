@@ -9,7 +9,7 @@ from tests.ut.kv_offload.support import DENSE, HYBRID, Engine, Gated, chain
 from vllm_ascend_cache.eviction import POLICIES
 from vllm_ascend_cache.kv_offload.hand_off import HandOff
 from vllm_ascend_cache.kv_offload.io import write_back
-from vllm_ascend_cache.storage.disk import DiskStore
+from vllm_ascend_cache.storage.disk.store import DiskStore
 
 A, B = chain("a", 6), chain("b", 6)
 

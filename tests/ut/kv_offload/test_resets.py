@@ -6,7 +6,7 @@ import pytest
 
 from rigs.simulation.storage import SimulatedStorage
 from tests.ut.kv_offload.support import NAMESPACE, Engine, chain
-from vllm_ascend_cache.storage.disk import DiskStore
+from vllm_ascend_cache.storage.disk.store import DiskStore
 from vllm_ascend_cache.storage.epochs import new_epoch, reset_time_of
 
 A, B = chain("a", 6), chain("b", 6)

@@ -10,7 +10,7 @@ from vllm_ascend_cache.common import host_memory
 from vllm_ascend_cache.kv_offload import tier_specs
 from vllm_ascend_cache.kv_offload.region import Region
 from vllm_ascend_cache.storage import fingerprint
-from vllm_ascend_cache.storage.disk import DiskStore
+from vllm_ascend_cache.storage.disk.store import DiskStore
 
 MIB = 1 << 20
 CONTAINERS = {

@@ -14,8 +14,8 @@ from vllm_ascend_cache.metrics.series import MEDIA_METRICS, media_series
 from vllm_ascend_cache.multimodal import scratch
 from vllm_ascend_cache.multimodal.in_memory import MemoryCache
 from vllm_ascend_cache.multimodal.shared import SharedCache
-from vllm_ascend_cache.storage.disk import SUBDIRECTORY
-from vllm_ascend_cache.storage.disk_index import transaction
+from vllm_ascend_cache.storage.disk.index import transaction
+from vllm_ascend_cache.storage.disk.store import SUBDIRECTORY
 
 PAGE = 4096
 

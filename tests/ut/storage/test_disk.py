@@ -18,12 +18,12 @@ import psutil
 import pytest
 
 from tests.ut.kv_offload.support import NAMESPACE, identity, payload, reads_back
-from vllm_ascend_cache.cli.bench.page_cache import drop_page_cache
-from vllm_ascend_cache.cli.main import main
-from vllm_ascend_cache.storage import disk_upkeep
-from vllm_ascend_cache.storage.disk import DiskStore
-from vllm_ascend_cache.storage.disk_index import transaction
+from vllm_ascend_cache.storage.disk import upkeep as disk_upkeep
+from vllm_ascend_cache.storage.disk.index import transaction
+from vllm_ascend_cache.storage.disk.store import DiskStore
 from vllm_ascend_cache.storage.format import Damaged
+from vllm_ascend_cache.tools.bench.page_cache import drop_page_cache
+from vllm_ascend_cache.tools.main import main
 
 ENTRY = 8192
 
@@ -153,8 +153,8 @@ WRITERS = """
 import os, random, signal, sys, time
 from pathlib import Path
 from tests.ut.kv_offload.support import identity, payload
-from vllm_ascend_cache.storage import disk_upkeep
-from vllm_ascend_cache.storage.disk import DiskStore
+from vllm_ascend_cache.storage.disk import upkeep as disk_upkeep
+from vllm_ascend_cache.storage.disk.store import DiskStore
 
 directory, budget, size, seed, kills = Path(sys.argv[1]), *map(int, sys.argv[2:])
 rng, blocks = random.Random(seed), [(one := identity(n), payload(one, size, size // 4)) for n in range(30)]

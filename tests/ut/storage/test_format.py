@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.ut.kv_offload.support import NAMESPACE, identity, payload, reads_back
-from vllm_ascend_cache.storage.disk import DiskStore
+from vllm_ascend_cache.storage.disk.store import DiskStore
 from vllm_ascend_cache.storage.erasures import Erasures
 from vllm_ascend_cache.storage.format import BLAKE3, HEADER_BYTES, XXH3, Damaged, header_for, verify_is
 from vllm_ascend_cache.storage.tags import NO_SALT, Tag, tenant_of

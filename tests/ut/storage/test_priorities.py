@@ -6,7 +6,7 @@ import pytest
 
 from tests.ut.kv_offload.support import Engine, chain, identity
 from tests.ut.storage.test_disk import ENTRY, held, opened, write
-from vllm_ascend_cache.storage.disk import DiskStore
+from vllm_ascend_cache.storage.disk.store import DiskStore
 
 
 def prioritize(store, numbers, priority, ttl=1000):

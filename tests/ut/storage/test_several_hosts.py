@@ -11,9 +11,10 @@ import pytest
 from tests.ut.storage.test_disk import ENTRY, opened, write
 from vllm_ascend_cache import settings
 from vllm_ascend_cache.kv_offload import tier_specs
-from vllm_ascend_cache.storage import disk_upkeep, mounts
-from vllm_ascend_cache.storage.disk import DiskStore
-from vllm_ascend_cache.storage.disk_files import EntryFiles
+from vllm_ascend_cache.storage.disk import mounts
+from vllm_ascend_cache.storage.disk import upkeep as disk_upkeep
+from vllm_ascend_cache.storage.disk.files import EntryFiles
+from vllm_ascend_cache.storage.disk.store import DiskStore
 
 
 def scans(store, boot):

@@ -3,16 +3,16 @@
 import logging
 import math
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
 from vllm_ascend_cache import settings
-from vllm_ascend_cache.adapters import compat, patches, stock_limits, versions
-from vllm_ascend_cache.adapters.patches import overridden
+from vllm_ascend_cache.adapters import stock_limits
 from vllm_ascend_cache.common import host_memory
 from vllm_ascend_cache.kv_offload import tier_specs
 from vllm_ascend_cache.settings import SettingError, variable
+from vllm_ascend_cache.upstream import compat, patches, versions
+from vllm_ascend_cache.upstream.our_config import CONNECTOR, has_our_connector, hiding_our_connector
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -20,40 +20,30 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("vllm.ascend_cache")
 
-CONNECTOR = "AscendCacheConnector"
 # Without --kv-offloading-size, the host tier only stages blocks for the lower ones.
 _MOST_STAGING_BYTES = 8 << 30
-
-
-def is_ours(config: "VllmConfig") -> bool:
-    return config.kv_transfer_config is not None and config.kv_transfer_config.kv_connector == CONNECTOR
 
 
 def keep_embedding_inputs_off() -> None:
     """From 0.30 on, a connector that loads switches on --enable-mm-embeds. That trusts clients; ours has no need."""
     from vllm.config import VllmConfig
 
-    if not compat.is_0_23():
+    if not compat.is_before("0.30"):
         patches.wrap(VllmConfig, "_resolve_mm_embedding_inputs", _blind_to_ours)
 
 
 def _blind_to_ours(resolve: Callable[["VllmConfig"], None]) -> Callable[["VllmConfig"], None]:
     def resolve_mm_embedding_inputs(config: "VllmConfig") -> None:
-        with hiding_ours(config):
+        with hiding_our_connector(config):
             resolve(config)
 
     return resolve_mm_embedding_inputs
 
 
-def hiding_ours(config: "VllmConfig") -> AbstractContextManager[None]:
-    """Within this, `config` shows any connector but ours."""
-    return overridden(config, "kv_transfer_config", None if is_ours(config) else config.kv_transfer_config)
-
-
 def are_unwanted(config: "VllmConfig", arguments: "EngineArgs") -> bool:
     """Whether a pooling model has tiers only from the environment, which it may share with generating models."""
     is_asked_for = arguments.kv_offloading_size or arguments.kv_transfer_config
-    if is_asked_for or not is_ours(config) or config.model_config.runner_type != "pooling":
+    if is_asked_for or not has_our_connector(config) or config.model_config.runner_type != "pooling":
         return False
     names = [variable(field) for field in ("disk_dir", "store_url") if getattr(settings.current(), field)]
     logger.warning("A pooling model cannot use KV tiers, so it runs without them and ignores %s.", " and ".join(names))
@@ -68,7 +58,7 @@ def configure(
     `may_cache` is false if the user switched prefix caching off.
     """
     own = {"your own --worker-cls": not has_worker, "your own --scheduler-cls": not has_scheduler}
-    if not is_ours(config):
+    if not has_our_connector(config):
         obstacles = {"your own KV connector": config.kv_transfer_config is not None} | own
         # A worker would refuse this one, when it sees the cache.
         obstacles["a sliding window"] = bool(stock_limits.sliding_window(config))
@@ -76,7 +66,7 @@ def configure(
         return [], [f"KV tiers (not with {found})" if found else "KV tiers (need --kv-offloading-size)"]
     from vllm_ascend.utils import is_rc_device
 
-    from vllm_ascend_cache.adapters.connector import namespace
+    from vllm_ascend_cache.adapters.keys import namespace
 
     lower = tier_specs.names(settings.current())
     if found := _those_on(own | _unproven(config, bool(lower), config.cache_config.enable_prefix_caching)):

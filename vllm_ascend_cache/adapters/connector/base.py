@@ -22,14 +22,14 @@ from vllm.v1.kv_offload.base import (
 )
 from vllm.v1.request import Request
 
-from vllm_ascend_cache.adapters import compat
 from vllm_ascend_cache.adapters.connector.scheduler_side import SchedulerSide
 from vllm_ascend_cache.adapters.connector.worker_side import KVCaches, Rank, Slots, WorkerSide
 from vllm_ascend_cache.adapters.events.announcer import Announcer
-from vllm_ascend_cache.adapters.patches import overridden
-from vllm_ascend_cache.adapters.shutdown.engine import flush_at_stop
 from vllm_ascend_cache.kv_offload.layout import Key, group_of
 from vllm_ascend_cache.settings import SettingError
+from vllm_ascend_cache.upstream import compat
+from vllm_ascend_cache.upstream.patches import overridden
+from vllm_ascend_cache.upstream_fixes.shutdown.engine import flush_at_stop
 
 
 class Manager(OffloadingManager):

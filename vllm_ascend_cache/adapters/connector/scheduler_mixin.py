@@ -10,9 +10,9 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request, RequestStatus
 
-from vllm_ascend_cache.adapters import compat
 from vllm_ascend_cache.adapters.connector.scheduler_side import SchedulerSide
-from vllm_ascend_cache.kv_offload.scheduler.prefetch_queue import Rank
+from vllm_ascend_cache.kv_offload.scheduler.prefetch_queue import QueueOrder
+from vllm_ascend_cache.upstream import compat
 
 if TYPE_CHECKING:
     from vllm_ascend_cache.adapters.scheduler.cache_options import CacheOptionsMixin as _Scheduler
@@ -42,7 +42,7 @@ class TieredScheduler(_Scheduler):
         # Nobody overtakes a request that is preempted again and again. While it waits for the tiers, later ones
         # would evict what it has computed, and two that did so to each other would never end.
         self._have_right_of_way: list[Request] = []
-        self._last_rank_to_admit: Rank | None = None
+        self._last_rank_to_admit: QueueOrder | None = None
         self._num_stalled_steps = 0
         self._num_suspended = 0
         self._generation = 0
@@ -67,7 +67,7 @@ class TieredScheduler(_Scheduler):
 
     @override
     def bar_from_tiers(self, request: Request) -> None:
-        self.tier_side.bar(request)
+        self.tier_side.disable(request)
 
     @override
     def num_blocks_in_tiers(self, request: Request) -> int:
@@ -80,7 +80,7 @@ class TieredScheduler(_Scheduler):
 
     @override
     def checkpoints_placed(self, request: Request, block_hashes: set[bytes]) -> None:
-        self.tier_side.requests[request.request_id].passing_states.checkpoints = block_hashes
+        self.tier_side.requests[request.request_id].transient_states.checkpoints = block_hashes
 
     @override
     def weights_changed(self) -> None:

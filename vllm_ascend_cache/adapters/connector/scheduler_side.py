@@ -8,9 +8,9 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from vllm_ascend_cache import settings
-from vllm_ascend_cache.adapters import compat, metrics, scheduler
-from vllm_ascend_cache.adapters.connector import namespace
+from vllm_ascend_cache.adapters import metrics, scheduler
 from vllm_ascend_cache.adapters.connector.worker_side import Rank
+from vllm_ascend_cache.adapters.keys import namespace
 from vllm_ascend_cache.adapters.scheduler.encoder_keys import rehash
 from vllm_ascend_cache.common.sizes import gib
 from vllm_ascend_cache.eviction import RetentionPolicy
@@ -22,6 +22,7 @@ from vllm_ascend_cache.kv_offload.scheduler.manager import TierManager
 from vllm_ascend_cache.kv_offload.scheduler.request_state import RequestTierState
 from vllm_ascend_cache.storage.format import NAMESPACE_BYTES
 from vllm_ascend_cache.storage.tags import tenant_of
+from vllm_ascend_cache.upstream import compat
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -68,8 +69,7 @@ class SchedulerSide:
     def add(self, request: "Request") -> None:
         rank = (request.priority if self._has_priorities else 0, next(self._arrivals))
         publishes = self._hand_off.is_prefill(request.kv_transfer_params)
-        priority, ttl = scheduler.priority_of(request, settings.current())
-        state = RequestTierState(self.tiers, rank, priority, ttl, publishes, scheduler.cache_use_of(request))
+        state = RequestTierState(self.tiers, rank, scheduler.options_of(request, settings.current()), publishes)
         state.answer_hashes = lambda: request.block_hashes[request.num_prompt_tokens // self.tiers.layout.block_size :]
         state.tag = self.tiers.erasures.latest.tag_for(tenant_of(request.cache_salt))
         if state.tag.erased_at:
@@ -81,10 +81,10 @@ class SchedulerSide:
         self.requests[request.request_id] = state
         # Streamed input replaces tokens that were hashed already.
         if request.resumable:
-            state.bar()
+            state.disable()
 
-    def bar(self, request: "Request") -> None:
-        self.requests[request.request_id].bar()
+    def disable(self, request: "Request") -> None:
+        self.requests[request.request_id].disable()
 
     def follow_erasures(self) -> list[str]:
         """Returns the ids of the requests whose salt has been erased since they came. Their blocks are not kept."""
@@ -93,13 +93,13 @@ class SchedulerSide:
         self._erasures = erasures
         erased = [request_id for request_id, state in self.requests.items() if erasures.covers(state.tag)]
         for request_id in erased:
-            self.requests[request_id].bar()
+            self.requests[request_id].disable()
         self.tiers.host.erase(erasures)
         self.tiers.report_usage()
         return erased
 
     def rank_of(self, request: "Request") -> tuple[int, int]:
-        return self.requests[request.request_id].rank
+        return self.requests[request.request_id].order
 
     def is_waiting(self, request: "Request") -> bool:
         """Whether a lookup for this waiting request would only be put off again."""

@@ -11,7 +11,8 @@ from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorHandshakeMetadata
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
-from vllm_ascend_cache.adapters import metrics, weights
+from vllm_ascend_cache.adapters import metrics
+from vllm_ascend_cache.adapters.worker import weights
 from vllm_ascend_cache.common.shared_memory import Address
 from vllm_ascend_cache.common.sizes import gib
 from vllm_ascend_cache.kv_offload.layout import SlotLayout

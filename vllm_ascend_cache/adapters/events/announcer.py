@@ -11,11 +11,11 @@ from vllm.v1.core.kv_cache_utils import KVCacheBlock, maybe_convert_block_hash
 from vllm.v1.request import Request
 
 from vllm_ascend_cache import settings
-from vllm_ascend_cache.adapters import compat, patches
 from vllm_ascend_cache.adapters.events.labels import Labeller
 from vllm_ascend_cache.adapters.events.publisher import Publisher
 from vllm_ascend_cache.kv_events.ledger import Key, Label, Ledger, Run
 from vllm_ascend_cache.kv_offload.layout import group_of, hash_of, key_of
+from vllm_ascend_cache.upstream import compat, patches
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.scheduler import Scheduler
@@ -29,7 +29,9 @@ class Announcer:
     def __init__(self, scheduler: "Scheduler") -> None:
         manager = scheduler.kv_cache_manager
         pool = manager.block_pool
-        is_for_router = (settings.current().event_format or ("vllm" if compat.is_0_23() else "router")) == "router"
+        is_for_router = (
+            settings.current().event_format or ("vllm" if compat.is_before("0.30") else "router")
+        ) == "router"
         self.ledger = Ledger()
         self._labeller = Labeller(manager, is_for_router)
         self._publisher = Publisher(scheduler.kv_event_publisher, scheduler.kv_events_config, is_for_router)
@@ -41,7 +43,7 @@ class Announcer:
         self._pool_cache_full_blocks = patches.replace(pool, "cache_full_blocks", self._cache_full_blocks)
         self._pool_evict = patches.replace(pool, "_maybe_evict_cached_block", self._evict)
         self._pool_reset = patches.replace(pool, "reset_prefix_cache", self._reset_prefix_cache)
-        if not compat.is_0_23():
+        if not compat.is_before("0.30"):
             patches.replace(pool, "emit_cached_block_events", self._report_hit)
         if is_for_router:
             logger.info("KV events are for vllm-router. Give it --kv-event-block-size %d.", self._block_size)

@@ -8,10 +8,10 @@ from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.request import Request
 
-from vllm_ascend_cache.adapters import compat
 from vllm_ascend_cache.adapters.scheduler import block_hashes, lora
 from vllm_ascend_cache.kv_events.ledger import Key, Label
 from vllm_ascend_cache.kv_offload.layout import group_of, hash_of, key_of
+from vllm_ascend_cache.upstream import compat
 
 _NO_FIELDS: dict[str, object] = {}
 

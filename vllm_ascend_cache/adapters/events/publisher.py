@@ -9,7 +9,7 @@ from vllm.config import KVEventsConfig
 from vllm.distributed.kv_events import BlockStored, EventPublisher, KVCacheEvent, KVEventBatch, ZmqEventPublisher
 
 from vllm_ascend_cache import settings
-from vllm_ascend_cache.adapters import compat
+from vllm_ascend_cache.upstream import compat
 
 # vllm-router drops a message of more than 4,096 events or 16 MiB, and with it all that it knows of the engine.
 _MAX_EVENTS = 4096
@@ -20,7 +20,7 @@ _SECONDS_PER_CHECK = 0.1
 class Publisher:
     def __init__(self, publisher: EventPublisher, config: KVEventsConfig, is_for_router: bool) -> None:
         self._publisher = publisher
-        self._needs_maps = is_for_router and compat.is_0_23()
+        self._needs_maps = is_for_router and compat.is_before("0.30")
         self._monitor: zmq.Socket | None = None
         self._has_published = self._has_connection = False
         self._next_check = 0.0

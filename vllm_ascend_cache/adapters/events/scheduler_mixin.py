@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from typing_extensions import override
 
-from vllm_ascend_cache.adapters.connector import arguments
 from vllm_ascend_cache.adapters.events.announcer import Announcer
+from vllm_ascend_cache.upstream import our_config
 
 if TYPE_CHECKING:
     from vllm_ascend_cache.adapters.scheduler.block_manager import BlockManagerMixin as _Scheduler
@@ -32,7 +32,7 @@ class EventsMixin(_Scheduler):
             logger.warning("With hashes for parts of blocks, KV events are vLLM's own, which vllm-router may misread.")
             return
         self.announcer = Announcer(self)
-        if arguments.is_ours(self.vllm_config):
+        if our_config.has_our_connector(self.vllm_config):
             self.connector.announcer = self.announcer
 
     @override

@@ -7,7 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from vllm_ascend_cache import settings
-from vllm_ascend_cache.adapters import compat, metrics, weights
+from vllm_ascend_cache.adapters import metrics
 from vllm_ascend_cache.common import host_memory
 from vllm_ascend_cache.common.shared_memory import Address
 from vllm_ascend_cache.common.sizes import gib
@@ -16,6 +16,7 @@ from vllm_ascend_cache.metrics.group import MetricGroup
 from vllm_ascend_cache.metrics.series import MEDIA_METRICS, media_series
 from vllm_ascend_cache.multimodal import scratch
 from vllm_ascend_cache.settings import SettingError, variable
+from vllm_ascend_cache.upstream import compat, our_config
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -58,7 +59,7 @@ def configure(config: "VllmConfig", has_worker: bool) -> tuple[list[str], list[s
     else:
         encoder_bytes = 0 if obstacles["encoder"] else _encoder_bytes()
         processor = (0, None) if obstacles["processor"] else _place_processor_cache(config, num_servers)
-        plan = Plan(encoder_bytes, *processor, weights.address_of(config))
+        plan = Plan(encoder_bytes, *processor, our_config.weight_versions_address(config))
         if rank < 0:
             os.environ[_INHERITED] = json.dumps(plan)
     setattr(config.observability_config, _PLAN, plan)

@@ -8,8 +8,8 @@ from typing_extensions import override
 from vllm.distributed import get_tp_group
 from vllm.multimodal.inputs import MultiModalFeatureSpec
 
+from vllm_ascend_cache import request_options
 from vllm_ascend_cache.adapters.multimodal import metrics_for, plan_of, prompt_embeds
-from vllm_ascend_cache.common import cache_use
 from vllm_ascend_cache.multimodal.in_memory import MemoryCache
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ class EncoderCache:
     def note_requests(self, step: "SchedulerOutput") -> None:
         self._not_storing -= step.finished_req_ids
         for request in step.scheduled_new_reqs:
-            if not cache_use.of(request.sampling_params and request.sampling_params.extra_args).stores:
+            if not request_options.of(request.sampling_params and request.sampling_params.extra_args).stores:
                 self._not_storing.add(request.req_id)
 
     def run(

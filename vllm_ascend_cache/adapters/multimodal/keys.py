@@ -13,10 +13,10 @@ from vllm.multimodal.media import MediaWithBytes
 from vllm.multimodal.parse import ImageProcessorItems, ModalityDataItems, VideoProcessorItems
 from vllm.multimodal.processing.inputs import ProcessorInputs
 
-from vllm_ascend_cache.adapters import compat, patches
 from vllm_ascend_cache.multimodal import ambiguity
 from vllm_ascend_cache.multimodal.digest import digest
 from vllm_ascend_cache.multimodal.ids import MediaIds
+from vllm_ascend_cache.upstream import compat, patches
 
 # Begins a client's id, once it has been scoped.
 CLIENT_ID = "id-"
@@ -34,8 +34,8 @@ class _Stock(NamedTuple):
 
 
 def stock() -> _Stock:
-    if compat.is_before_0_35():
-        return _Stock(False, not compat.is_0_23(), {"DeepseekVLV2ForCausalLM": 2, "H2OVLChatModel": 1})
+    if compat.is_before("0.35"):
+        return _Stock(False, not compat.is_before("0.30"), {"DeepseekVLV2ForCausalLM": 2, "H2OVLChatModel": 1})
     return _Stock(True, True, {})
 
 

@@ -14,7 +14,7 @@ from vllm.utils.cache import CacheInfo
 from vllm.utils.jsontree import json_iter_leaves
 
 from vllm_ascend_cache import settings
-from vllm_ascend_cache.adapters.connector.namespace import processor_namespace
+from vllm_ascend_cache.adapters.keys.namespace import processor_namespace
 from vllm_ascend_cache.adapters.multimodal import Plan, codec, metrics_for
 from vllm_ascend_cache.adapters.multimodal.codec import Output
 from vllm_ascend_cache.common.weight_versions import WeightVersions

@@ -4,13 +4,13 @@ from typing import Any
 
 import torch
 
-from vllm_ascend_cache.adapters import compat, patches
-from vllm_ascend_cache.adapters.patches import Function
+from vllm_ascend_cache.upstream import compat, patches
+from vllm_ascend_cache.upstream.patches import Function
 
 
 def install(runner: Any) -> None:
     """For a runner that has loaded its model."""
-    if not compat.is_before_0_35():
+    if not compat.is_before("0.35"):
         _install_in_v2(runner)
     else:
         from vllm.v1.worker.gpu_input_batch import InputBatch

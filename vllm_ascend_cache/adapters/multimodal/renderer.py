@@ -10,13 +10,13 @@ from vllm.multimodal.registry import MultiModalRegistry
 from vllm.renderers import base
 from vllm.renderers.base import BaseRenderer
 
-from vllm_ascend_cache.adapters import compat, patches
 from vllm_ascend_cache.adapters.multimodal import keys, plan_of, storing
 from vllm_ascend_cache.adapters.multimodal.processor import ProcessorCache
-from vllm_ascend_cache.adapters.patches import Function
-from vllm_ascend_cache.adapters.requests import processing
 from vllm_ascend_cache.multimodal.digest import digest
 from vllm_ascend_cache.multimodal.ids import MediaIds
+from vllm_ascend_cache.upstream import compat, patches
+from vllm_ascend_cache.upstream.patches import Function
+from vllm_ascend_cache.upstream_fixes.requests import processing
 
 _ids: WeakKeyDictionary[BaseRenderer, MediaIds] = WeakKeyDictionary()
 
@@ -26,7 +26,9 @@ class _NotToStore(dict[str, object]):
 
 
 def install() -> None:
-    patches.wrap(MultiModalRegistry if compat.is_before_0_35() else base, "processor_cache_from_config", _choosing_ours)
+    patches.wrap(
+        MultiModalRegistry if compat.is_before("0.35") else base, "processor_cache_from_config", _choosing_ours
+    )
     patches.wrap(BaseRenderer, "_process_multimodal", _as_one_request)
     patches.wrap(BaseRenderer, "_process_tokens", _with_exact_keys)
     patches.wrap(BaseRenderer, "_process_tokens_async", _with_exact_keys)

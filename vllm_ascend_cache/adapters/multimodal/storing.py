@@ -6,11 +6,12 @@ from contextvars import ContextVar
 from typing import Any
 
 from vllm import SamplingParams
+from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.input_processor import InputProcessor
 
-from vllm_ascend_cache.adapters import compat, patches
-from vllm_ascend_cache.adapters.patches import Function
-from vllm_ascend_cache.common import cache_use
+from vllm_ascend_cache import request_options
+from vllm_ascend_cache.upstream import compat, patches
+from vllm_ascend_cache.upstream.patches import Function
 
 # For the request that this task, or this thread, is rendering.
 stores: ContextVar[bool] = ContextVar("stores", default=True)
@@ -19,16 +20,23 @@ stores: ContextVar[bool] = ContextVar("stores", default=True)
 def install() -> None:
     patches.wrap(compat.offline_mixin(), "_render_and_add_requests", _for_each_prompt)
     patches.wrap(InputProcessor, "process_inputs", _for_a_raw_prompt)
+    patches.wrap(AsyncLLM, "__init__", _patching_the_server)
 
 
-def install_in_server() -> None:
-    patches.wrap(compat.chat_renderer(), "preprocess_chat", _for_an_http_request)
-    patches.wrap(compat.tokens_server().ServingTokens, "serve_tokens", _for_an_http_request)
+def _patching_the_server(init: Function) -> Function:
+    """`LLM` has no need to import the HTTP server, so this waits until a server builds its engine."""
+
+    def patching_init(*args: object, **kwargs: object) -> None:
+        patches.wrap(compat.chat_renderer(), "preprocess_chat", _for_an_http_request)
+        patches.wrap(compat.tokens_server().ServingTokens, "serve_tokens", _for_an_http_request)
+        init(*args, **kwargs)
+
+    return patching_init
 
 
 @contextmanager
 def _as_asked_in(extra_args: object) -> Iterator[None]:
-    token = stores.set(cache_use.of(extra_args).stores)
+    token = stores.set(request_options.of(extra_args).stores)
     try:
         yield
     finally:

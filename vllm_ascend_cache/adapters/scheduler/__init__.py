@@ -6,14 +6,12 @@ import logging
 import os
 from typing import TYPE_CHECKING
 
-from vllm_ascend_cache import settings
-from vllm_ascend_cache.common import cache_use
-from vllm_ascend_cache.eviction import request_priority
+from vllm_ascend_cache import request_options, settings
+from vllm_ascend_cache.upstream import our_config
 
 if TYPE_CHECKING:
     from pathlib import Path
 
-    from vllm import PoolingParams, SamplingParams
     from vllm.config import VllmConfig
     from vllm.v1.request import Request
 
@@ -22,11 +20,12 @@ logger = logging.getLogger("vllm.ascend_cache")
 
 def configure(vllm_config: VllmConfig, has_tiers: bool = False) -> tuple[list[str], list[str]]:
     """Install the block manager in a finished configuration. Returns phrases for what is active, and what is idle."""
-    from vllm_ascend_cache.adapters import compat, metrics, weights
+    from vllm_ascend_cache.adapters import metrics
     from vllm_ascend_cache.adapters.scheduler import selection
+    from vllm_ascend_cache.upstream import compat
 
     metrics.export(vllm_config)
-    weights.share_versions(vllm_config)
+    our_config.share_weight_versions(vllm_config)
     if obstacle := selection.install(vllm_config.scheduler_config, has_tiers):
         return [], [f"decode reserve, retention, block metrics and keys for LoRA contents ({obstacle})"]
 
@@ -55,28 +54,9 @@ def configure(vllm_config: VllmConfig, has_tiers: bool = False) -> tuple[list[st
     return active, idle
 
 
-def check_request(params: SamplingParams | PoolingParams) -> None:
-    """Raise ValueError, naming the option, for a bad cache option."""
-    from vllm import SamplingParams
-
-    if isinstance(params, SamplingParams):
-        request_priority.parse(params.extra_args)
-        cache_use.parse(params.extra_args)
-
-
-def cache_use_of(request: Request) -> cache_use.CacheUse:
-    return cache_use.of(request.sampling_params and request.sampling_params.extra_args)
-
-
-def priority_of(request: Request, options: settings.Settings) -> tuple[int, float]:
-    """Its priority and for how many seconds, within the operator's limits."""
-    params = request.sampling_params
-    try:
-        return request_priority.parse(params and params.extra_args).limited_to(options.max_priority, options.max_ttl)
-    except ValueError as error:
-        # Only a client that bypasses vLLM's input processor gets this far.
-        logger.warning("Request %r gets no cache priority: %s", request.request_id, error)
-        return 0, 0
+def options_of(request: Request, limits: settings.Settings) -> request_options.RequestOptions:
+    asked = request_options.of(request.sampling_params and request.sampling_params.extra_args)
+    return asked.limited_to(limits.max_priority, limits.max_ttl)
 
 
 def is_prefill_instance(vllm_config: VllmConfig) -> bool:

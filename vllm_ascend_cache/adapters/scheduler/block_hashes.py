@@ -6,7 +6,7 @@ import torch
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.request import Request
 
-from vllm_ascend_cache.adapters import patches
+from vllm_ascend_cache.upstream import patches
 
 _POSITION_DELTA = "mrope_position_delta"
 

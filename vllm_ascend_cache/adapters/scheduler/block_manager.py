@@ -11,9 +11,9 @@ from vllm.v1.metrics.stats import SchedulerStats
 from vllm.v1.request import Request
 
 from vllm_ascend_cache import settings
-from vllm_ascend_cache.adapters import compat, metrics, scheduler, weights
+from vllm_ascend_cache.adapters import metrics, scheduler
+from vllm_ascend_cache.adapters.keys.hash_seed import share_hash_seed
 from vllm_ascend_cache.adapters.scheduler.gate import AdmissionGate
-from vllm_ascend_cache.adapters.scheduler.hash_seed import share_hash_seed
 from vllm_ascend_cache.adapters.scheduler.invalidation import Invalidator
 from vllm_ascend_cache.adapters.scheduler.pool import RetentionQueue, forget_uncomputed_blocks
 from vllm_ascend_cache.adapters.scheduler.saved_time import SavedTimeMeter
@@ -21,6 +21,7 @@ from vllm_ascend_cache.eviction import RetentionPolicy, RetentionStats
 from vllm_ascend_cache.metrics.publishing import Publisher
 from vllm_ascend_cache.metrics.series import BLOCK_SERIES, SAVED_SERIES, BlockStats
 from vllm_ascend_cache.trace.recorder import TraceRecorder
+from vllm_ascend_cache.upstream import compat, our_config
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.scheduler import Scheduler as _Scheduler
@@ -62,7 +63,7 @@ class BlockManagerMixin(_Scheduler):
             self.retention_queue = RetentionQueue(manager, policy)
             self._trace = self._open_trace()
         self.invalidator = Invalidator(manager, self.retention_queue)
-        self.weight_versions = weights.versions_of(self.vllm_config)
+        self.weight_versions = our_config.weight_versions(self.vllm_config)
         self._num_weight_changes = self.weight_versions.num_weight_changes
 
         self._num_reserved_blocks = 0
@@ -171,7 +172,7 @@ class BlockManagerMixin(_Scheduler):
         params = request.sampling_params
         if not (self.retention_queue and params and params.extra_args):
             return
-        priority, ttl = scheduler.priority_of(request, self.cache_settings)
+        priority, ttl = scheduler.options_of(request, self.cache_settings)[:2]
         if priority and ttl:
             self.retention_queue.prioritize(request, priority, ttl)
 

@@ -8,8 +8,10 @@ from typing_extensions import override
 from vllm.v1.metrics.stats import PrefillStats
 from vllm.v1.request import Request
 
-from vllm_ascend_cache.adapters import compat, patches, scheduler
-from vllm_ascend_cache.common.cache_use import DEVICE
+from vllm_ascend_cache import settings
+from vllm_ascend_cache.adapters import scheduler
+from vllm_ascend_cache.request_options import DEVICE
+from vllm_ascend_cache.upstream import compat, patches
 
 if TYPE_CHECKING:
     from vllm_ascend_cache.adapters.scheduler.block_manager import BlockManagerMixin as _Scheduler
@@ -30,7 +32,7 @@ class CacheOptionsMixin(_Scheduler):
     @override
     def add_request(self, request: Request) -> None:
         if request.request_id not in self.requests:
-            use = scheduler.cache_use_of(request)
+            use = scheduler.options_of(request, settings.current())
             if not use.stores:
                 self.invalidator.never_cache(request)
             if use.nearest:
@@ -59,7 +61,7 @@ class CacheOptionsMixin(_Scheduler):
 
 def _unless_skipped(look_up: Callable[..., object], request: Request, *args: Any) -> object:
     """After a preemption, a request takes its own blocks from wherever they are."""
-    if request.num_preemptions or not scheduler.cache_use_of(request).skips(DEVICE):
+    if request.num_preemptions or not scheduler.options_of(request, settings.current()).skips(DEVICE):
         return look_up(request, *args)
     with patches.overridden(request, *compat.field_that_skips_caches()):
         return look_up(request, *args)

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 from typing_extensions import override
 from vllm.v1.request import Request, RequestStatus
 
-from vllm_ascend_cache.adapters import compat, scheduler
+from vllm_ascend_cache.adapters import scheduler
 from vllm_ascend_cache.eviction.checkpoints import CheckpointRule, end_of_chunk
+from vllm_ascend_cache.upstream import compat
 
 if TYPE_CHECKING:
     from vllm_ascend_cache.adapters.scheduler.block_manager import BlockManagerMixin as _Scheduler
@@ -34,7 +35,7 @@ class CheckpointsMixin(_Scheduler):
         # Whoever sets an interval asks for states that we would not keep.
         self._keeps_every_state = bool(compat.retention_interval(self.cache_config))
         if not self._keeps_every_state:
-            queue.passing_states = self._passing_states
+            queue.transient_states = self._transient_states
 
     @override
     def _mamba_block_aligned_split(self, request: Request, num_new_tokens: int, *num_hit_tokens: int) -> int:
@@ -67,14 +68,14 @@ class CheckpointsMixin(_Scheduler):
         num_hit = num_hit_tokens // rule.block_size
         num_known = bisect_left(hashes, True, lo=num_hit, key=lambda block_hash: not queue.has_seen(block_hash))
         num_known = max(num_known, self.num_blocks_in_tiers(request))
-        is_pinned = all(scheduler.priority_of(request, self.cache_settings))
+        is_pinned = scheduler.options_of(request, self.cache_settings).has_priority
         checkpoints = rule.checkpoints(request.num_prompt_tokens, num_hit, num_known, is_pinned)
         self._checkpoints[request.request_id] = checkpoints
         compat.keep_shared_prefix_state(request, num_known * rule.block_size if num_known > num_hit else 0)
         if not self._keeps_every_state:
             self.checkpoints_placed(request, {hashes[at - 1] for at in checkpoints if at <= len(hashes)})
 
-    def _passing_states(self, request: Request, position: int) -> list[int]:
+    def _transient_states(self, request: Request, position: int) -> list[int]:
         """The request has cached its state at `position`. Returns the positions whose states are now to go first."""
         assert self._rule is not None
         is_loaded = request.status is RequestStatus.WAITING_FOR_REMOTE_KVS

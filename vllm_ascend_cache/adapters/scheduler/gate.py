@@ -8,9 +8,9 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.core.single_type_kv_cache_manager import CrossAttentionManager, SingleTypeKVCacheManager
 from vllm.v1.request import Request, RequestStatus
 
-from vllm_ascend_cache.adapters import compat, patches
 from vllm_ascend_cache.adapters.scheduler.pool import holds_state
 from vllm_ascend_cache.scheduling.admission import DecodeReserve, Group, default_reserve
+from vllm_ascend_cache.upstream import compat, patches
 
 _RUNNING = RequestStatus.RUNNING
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.request import Request
 
-from vllm_ascend_cache.adapters import patches
 from vllm_ascend_cache.adapters.scheduler.pool import RetentionQueue
+from vllm_ascend_cache.upstream import patches
 
 
 class Invalidator:

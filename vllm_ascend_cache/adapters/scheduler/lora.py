@@ -8,8 +8,9 @@ from typing_extensions import override
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request
 
-from vllm_ascend_cache.adapters import compat, keyed_options, lora_files, model_files
+from vllm_ascend_cache.adapters.keys import keyed_options, lora_files, model_files
 from vllm_ascend_cache.adapters.scheduler.encoder_keys import rehash, rename_items
+from vllm_ascend_cache.upstream import compat
 
 if TYPE_CHECKING:
     from vllm_ascend_cache.adapters.scheduler.block_manager import BlockManagerMixin as _Scheduler

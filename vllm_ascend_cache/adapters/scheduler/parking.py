@@ -6,7 +6,7 @@ from typing_extensions import override
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request, RequestStatus
 
-from vllm_ascend_cache.adapters.patches import overridden
+from vllm_ascend_cache.upstream.patches import overridden
 
 if TYPE_CHECKING:
     from vllm_ascend_cache.adapters.scheduler.block_manager import BlockManagerMixin as _Scheduler

@@ -18,8 +18,8 @@ from vllm.v1.core.kv_cache_utils import (
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SingleTypeKVCacheManager
 from vllm.v1.request import Request
 
-from vllm_ascend_cache.adapters import compat, patches
 from vllm_ascend_cache.eviction import RetentionPolicy
+from vllm_ascend_cache.upstream import compat, patches
 
 
 def holds_state(manager: SingleTypeKVCacheManager) -> bool:
@@ -48,7 +48,7 @@ def forget_uncomputed_blocks(manager: KVCacheManager, request: Request) -> None:
 class RetentionQueue(FreeKVCacheBlockQueue):
     """Hands out blank blocks, then spare ones, then the policy's victims.
 
-    A spare block can still be hit but is not worth keeping: a second copy, a passing state, or one
+    A spare block can still be hit but is not worth keeping: a second copy, a transient state, or one
     that vLLM has demoted. The linked list still holds every free block, for the code that reads its pointers.
 
     Only the order of reuse is decided here. Hashes and reference counts stay with vLLM, so no
@@ -62,7 +62,7 @@ class RetentionQueue(FreeKVCacheBlockQueue):
         # Victims come tail first, and a copier can merge neighbouring blocks only if they ascend.
         self.sorts_blocks = False
         # Given the position of a state that a request has cached, those of its states that are not worth keeping.
-        self.passing_states: Callable[[Request, int], list[int]] = lambda request, position: []
+        self.transient_states: Callable[[Request, int], list[int]] = lambda request, position: []
         self._manager = manager
         self._pool = pool = manager.block_pool
         super().__init__(pool.free_block_queue.get_all_free_blocks())
@@ -126,7 +126,7 @@ class RetentionQueue(FreeKVCacheBlockQueue):
         for block in blocks:
             unlink(block)
             key_of[block.block_id] = None
-            self._passing.discard(block.block_id)
+            self._transient.discard(block.block_id)
         if self.sorts_blocks:
             blocks.sort(key=attrgetter("block_id"))
         return blocks
@@ -180,8 +180,8 @@ class RetentionQueue(FreeKVCacheBlockQueue):
 
     def _touch(self, blocks: Sequence[KVCacheBlock]) -> None:
         self._pool_touch(blocks)
-        if self._passing:
-            self._passing.difference_update(block.block_id for block in blocks)
+        if self._transient:
+            self._transient.difference_update(block.block_id for block in blocks)
         self._use([block for block in blocks if block.block_hash is not None])
 
     def _cache_full_blocks(
@@ -199,8 +199,8 @@ class RetentionQueue(FreeKVCacheBlockQueue):
         )
         if kv_cache_group_id in self._state_groups:
             for index in range(num_cached_blocks, num_full_blocks):
-                for position in self.passing_states(request, index + 1) if blocks[index].block_hash else ():
-                    self._mark_passing(request, blocks, position, kv_cache_group_id)
+                for position in self.transient_states(request, index + 1) if blocks[index].block_hash else ():
+                    self._mark_transient(request, blocks, position, kv_cache_group_id)
             return
         answer_start = min(max(num_cached_blocks, request.num_prompt_tokens // block_size), num_full_blocks)
         self._use([block for block in blocks[num_cached_blocks:answer_start] if block.block_hash is not None])
@@ -218,8 +218,8 @@ class RetentionQueue(FreeKVCacheBlockQueue):
         # By block id. The last is reused first.
         self._blank = {block.block_id: block for block in reversed(self.get_all_free_blocks())}
         self._spare: OrderedDict[int, KVCacheBlock] = OrderedDict()
-        # The ids of passing states. A hit makes such a state worth keeping.
-        self._passing: set[int] = set()
+        # The ids of transient states. A hit makes such a state worth keeping.
+        self._transient: set[int] = set()
         # Two views of one relation. vLLM may change a block's hash at any time, so the key is kept apart from it.
         self._block_of: dict[bytes, KVCacheBlock] = {}
         self._key_of: list[bytes | None] = [None] * self._pool.num_gpu_blocks
@@ -279,14 +279,14 @@ class RetentionQueue(FreeKVCacheBlockQueue):
         found = self._pool.get_cached_block(get_block_hash(state.block_hash), self._leading_group)
         return found[0] if found else None
 
-    def _mark_passing(self, request: Request, table: list[KVCacheBlock], position: int, group: int) -> None:
+    def _mark_transient(self, request: Request, table: list[KVCacheBlock], position: int, group: int) -> None:
         if table[position - 1].block_hash is not None:
-            self._passing.add(table[position - 1].block_id)
+            self._transient.add(table[position - 1].block_id)
         elif (idle := self._pool.get_cached_block(request.block_hashes[position - 1], [group])) and not idle[0].ref_cnt:
             self._make_spare(idle[0])
 
     def _follow_prefix(self, state: KVCacheBlock) -> None:
-        leader = None if state.block_id in self._passing else self._leader(state)
+        leader = None if state.block_id in self._transient else self._leader(state)
         if leader is None:
             self._make_spare(state)
             return

@@ -3,7 +3,7 @@
 from typing_extensions import override
 from vllm.config import SchedulerConfig
 
-from vllm_ascend_cache.adapters import compat, patches
+from vllm_ascend_cache.upstream import compat, patches
 
 
 @patches.checked
@@ -19,11 +19,11 @@ class AscendCacheSchedulerConfig(SchedulerConfig):
 
     @override
     def get_scheduler_cls(self) -> type:
-        from vllm_ascend_cache.adapters.requests import grammars
         from vllm_ascend_cache.adapters.scheduler import block_hashes
+        from vllm_ascend_cache.upstream_fixes import table
 
         block_hashes.install()
-        grammars.install()
+        table.install(table.Place.ENGINE_CORE)
         chosen = super().get_scheduler_cls()
         return patches.with_mixins(chosen, *_mixins(self.has_tiers)) if _is_upstream(self.scheduler_cls) else chosen
 
@@ -59,7 +59,7 @@ def _mixins(has_tiers: bool) -> tuple[type, ...]:
     from vllm_ascend_cache.adapters.v0_23.scheduler import FixesBefore030, FixesBefore035
     from vllm_ascend_cache.adapters.v0_30.scheduler import DraftPaddingFix, StandaloneFix
 
-    is_0_23, is_before_0_35 = compat.is_0_23(), compat.is_before_0_35()
+    is_0_23, is_before_0_35 = compat.is_before("0.30"), compat.is_before("0.35")
     mixins = {
         EventsMixin: True,
         TieredScheduler: has_tiers,

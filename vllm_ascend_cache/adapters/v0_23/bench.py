@@ -10,7 +10,7 @@ from vllm.v1.sample.logits_processor import LogitsProcessors
 from vllm.v1.sample.metadata import SamplingMetadata
 
 from vllm_ascend_cache.adapters.sampler_bench import Call
-from vllm_ascend_cache.adapters.sampling import Sampling
+from vllm_ascend_cache.adapters.worker.sampling import Sampling
 from vllm_ascend_cache.sampling.core import SamplerCore
 
 
@@ -23,7 +23,7 @@ def _set_up() -> None:
 
 def calls(core: SamplerCore, requests: Sequence[SamplingParams], vocab: int, device: torch.device) -> tuple[Call, Call]:
     _set_up()
-    from vllm_ascend_cache.adapters.v0_23.sampler import AscendSampler310, Sampler
+    from vllm_ascend_cache.adapters.worker.sampler_v1 import AscendSampler310, Sampler
 
     def column(name: str) -> torch.Tensor:
         return torch.tensor([getattr(params, name) for params in requests], device=device)

@@ -10,11 +10,11 @@ from vllm.v1.kv_offload.base import GPULoadStoreSpec, OffloadingSpec, ReqContext
 from vllm.v1.kv_offload.worker.worker import OffloadingHandler, TransferResult, TransferSpec
 
 from vllm_ascend_cache import settings
-from vllm_ascend_cache.adapters import compat, patches
 from vllm_ascend_cache.adapters.connector import base
 from vllm_ascend_cache.adapters.connector.worker_side import Rank, Slots, WorkerSide
 from vllm_ascend_cache.kv_offload import tier_specs
 from vllm_ascend_cache.kv_offload.layout import Key
+from vllm_ascend_cache.upstream import compat, patches
 
 
 @patches.checked

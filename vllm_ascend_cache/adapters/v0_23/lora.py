@@ -6,7 +6,7 @@ import torch
 from vllm.lora.ops import torch_ops
 from vllm.lora.ops.torch_ops import lora_ops
 
-from vllm_ascend_cache.adapters import patches
+from vllm_ascend_cache.upstream import patches
 
 
 def keep_base_model_tokens_apart() -> None:

@@ -9,8 +9,8 @@ from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm_ascend.spec_decode.llm_base_proposer import AscendSpecDecodeBaseProposer
 
-from vllm_ascend_cache.adapters import compat, patches
-from vllm_ascend_cache.adapters.patches import overridden
+from vllm_ascend_cache.upstream import compat, patches
+from vllm_ascend_cache.upstream.patches import overridden
 
 if TYPE_CHECKING:
     from vllm_ascend._310p.model_runner_310p import NPUModelRunner310 as _Runner
@@ -26,7 +26,7 @@ class DrafterFixes(_Runner):
         if isinstance(drafter := self.drafter, AscendSpecDecodeBaseProposer):
             # Stock assumes 128 tokens. Heads of 256 have 64, so every draft but the first went to the wrong KV slot.
             patches.replace(drafter, "kernel_block_size", self.input_batch.block_table[drafter.kv_cache_gid].block_size)
-            if compat.is_0_23():
+            if compat.is_before("0.30"):
                 patches.recast(drafter, patches.with_mixins(drafter.__class__, _RejectedDraftsFix))
 
 

@@ -9,8 +9,8 @@ from vllm.v1.core.sched.request_queue import RequestQueue
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request, RequestStatus
 
-from vllm_ascend_cache.adapters import patches
 from vllm_ascend_cache.adapters.scheduler.pool import holds_state
+from vllm_ascend_cache.upstream import patches
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.scheduler import Scheduler as _Scheduler

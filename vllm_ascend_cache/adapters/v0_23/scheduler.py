@@ -11,9 +11,9 @@ from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, StreamingUpdate
 
-from vllm_ascend_cache.adapters import patches
-from vllm_ascend_cache.adapters.patches import overridden
 from vllm_ascend_cache.adapters.scheduler.pool import holds_state
+from vllm_ascend_cache.upstream import patches
+from vllm_ascend_cache.upstream.patches import overridden
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.scheduler import Scheduler as _Scheduler

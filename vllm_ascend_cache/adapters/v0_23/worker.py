@@ -8,12 +8,12 @@ from typing_extensions import override
 from vllm_ascend._310p import worker_310p
 from vllm_ascend.ascend_config import get_ascend_config
 
-from vllm_ascend_cache.adapters import patches
-from vllm_ascend_cache.adapters.kv_memory import SizingWorker
-from vllm_ascend_cache.adapters.patches import overridden
 from vllm_ascend_cache.adapters.v0_23.mtp import AcceptedCountFixes
-from vllm_ascend_cache.adapters.v0_23.runner import ModelRunner
-from vllm_ascend_cache.adapters.weights import WatchedWorker
+from vllm_ascend_cache.adapters.worker.kv_memory import SizingWorker
+from vllm_ascend_cache.adapters.worker.runner_v1 import ModelRunner
+from vllm_ascend_cache.adapters.worker.weights import WatchedWorker
+from vllm_ascend_cache.upstream import patches
+from vllm_ascend_cache.upstream.patches import overridden
 
 
 @contextmanager

@@ -5,10 +5,10 @@ from collections.abc import Collection
 from typing_extensions import override
 from vllm.v1.kv_offload import base
 
-from vllm_ascend_cache.adapters import patches
 from vllm_ascend_cache.adapters.connector.base import Connector, Manager
 from vllm_ascend_cache.adapters.connector.worker_side import Slots, WorkerSide
 from vllm_ascend_cache.kv_offload.layout import Key
+from vllm_ascend_cache.upstream import patches
 
 
 @patches.checked

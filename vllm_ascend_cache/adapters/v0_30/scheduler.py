@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, Any
 
 from typing_extensions import override
 
-from vllm_ascend_cache.adapters import patches
-from vllm_ascend_cache.adapters.connector.arguments import hiding_ours
 from vllm_ascend_cache.adapters.scheduler.pool import holds_state
+from vllm_ascend_cache.upstream import patches
+from vllm_ascend_cache.upstream.our_config import hiding_our_connector
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.scheduler import Scheduler as _Scheduler
@@ -38,5 +38,5 @@ class StandaloneFix(_Scheduler):
 
     @override
     def _mamba_block_aligned_split(self, *args: Any, **kwargs: Any) -> int:
-        with hiding_ours(self.vllm_config):
+        with hiding_our_connector(self.vllm_config):
             return super()._mamba_block_aligned_split(*args, **kwargs)

@@ -3,10 +3,10 @@
 from typing_extensions import override
 from vllm_ascend._310p.worker_310p import NPUWorker310
 
-from vllm_ascend_cache.adapters import patches
-from vllm_ascend_cache.adapters.kv_memory import SizingWorker
-from vllm_ascend_cache.adapters.v0_23.runner import ModelRunner
-from vllm_ascend_cache.adapters.weights import WatchedWorker
+from vllm_ascend_cache.adapters.worker.kv_memory import SizingWorker
+from vllm_ascend_cache.adapters.worker.runner_v1 import ModelRunner
+from vllm_ascend_cache.adapters.worker.weights import WatchedWorker
+from vllm_ascend_cache.upstream import patches
 
 
 @patches.checked

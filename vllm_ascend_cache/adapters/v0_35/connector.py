@@ -5,13 +5,13 @@ from typing_extensions import override
 from vllm.v1.kv_offload import base
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
-from vllm_ascend_cache.adapters import patches
 from vllm_ascend_cache.adapters.connector.base import Connector
 from vllm_ascend_cache.adapters.connector.worker_side import Slots, WorkerSide
 from vllm_ascend_cache.adapters.v0_30.connector import LookupManager, TransferWorker
 from vllm_ascend_cache.kv_offload.layout import Key
 from vllm_ascend_cache.kv_offload.scheduler.host import HOST
 from vllm_ascend_cache.kv_offload.tier_specs import DISK
+from vllm_ascend_cache.upstream import patches
 
 _SOURCES = {HOST: CacheHitSource.HOST, DISK: CacheHitSource.DISK}
 

@@ -12,12 +12,12 @@ from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.sample import prompt_logprob
 from vllm.v1.worker.gpu.states import RequestState
 
-from vllm_ascend_cache.adapters import patches
 from vllm_ascend_cache.adapters.lora_logits import adapters_by_token
-from vllm_ascend_cache.adapters.patches import overridden
 from vllm_ascend_cache.sampling.logprobs import prompt_logprobs
 from vllm_ascend_cache.sampling.selection import pick
 from vllm_ascend_cache.sampling.transfer import upload
+from vllm_ascend_cache.upstream import patches
+from vllm_ascend_cache.upstream.patches import overridden
 
 
 @patches.checked

@@ -12,13 +12,13 @@ from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm_ascend._310p.worker.v2.model_runner import NPUModelRunner310V2
 
-from vllm_ascend_cache.adapters import patches
-from vllm_ascend_cache.adapters.connector.arguments import hiding_ours
 from vllm_ascend_cache.adapters.multimodal.encoder import EncodingRunner
-from vllm_ascend_cache.adapters.sampling import core_for, note_prompts, seed_new_requests, seeds_for
 from vllm_ascend_cache.adapters.v0_35.prompt_logprobs import PromptLogprobs
 from vllm_ascend_cache.adapters.v0_35.sampler import DraftVerifier, Sampler
-from vllm_ascend_cache.adapters.weights import WatchedRunner
+from vllm_ascend_cache.adapters.worker.sampling import core_for, note_prompts, seed_new_requests, seeds_for
+from vllm_ascend_cache.adapters.worker.weights import WatchedRunner
+from vllm_ascend_cache.upstream import patches
+from vllm_ascend_cache.upstream.our_config import hiding_our_connector
 
 
 @patches.checked
@@ -33,7 +33,7 @@ class ModelRunner(EncodingRunner, WatchedRunner, NPUModelRunner310V2):
     @override
     def _validate_config(vllm_config: VllmConfig) -> None:
         # Stock refuses every connector here.
-        with hiding_ours(vllm_config):
+        with hiding_our_connector(vllm_config):
             NPUModelRunner310V2._validate_config(vllm_config)
 
     @override

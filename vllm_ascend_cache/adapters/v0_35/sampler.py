@@ -14,12 +14,12 @@ from vllm.v1.worker.gpu.states import RequestState
 from vllm_ascend._310p.worker.v2.rejection_sampler import RejectionSampler310V2
 from vllm_ascend._310p.worker.v2.sampler import Ascend310PSampler
 
-from vllm_ascend_cache.adapters import patches
-from vllm_ascend_cache.adapters.sampling import Sampling, rows_of
+from vllm_ascend_cache.adapters.worker.sampling import Sampling, rows_of
 from vllm_ascend_cache.sampling.core import Sampled, SamplerCore
 from vllm_ascend_cache.sampling.drafts import PLACEHOLDER, verify
 from vllm_ascend_cache.sampling.rows import reads_output
 from vllm_ascend_cache.sampling.transfer import upload
+from vllm_ascend_cache.upstream import patches
 
 # Warm-up batches use slots that no request was added to.
 _NO_REQUEST = SamplingParams(temperature=0)

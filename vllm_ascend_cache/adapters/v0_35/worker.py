@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 from typing_extensions import override
 from vllm_ascend._310p.worker_310p import NPUWorker310
 
-from vllm_ascend_cache.adapters import patches
-from vllm_ascend_cache.adapters.kv_memory import SizingWorker
-from vllm_ascend_cache.adapters.weights import WatchedWorker
+from vllm_ascend_cache.adapters.worker.kv_memory import SizingWorker
+from vllm_ascend_cache.adapters.worker.weights import WatchedWorker
+from vllm_ascend_cache.upstream import patches
 
 if TYPE_CHECKING:
     from vllm_ascend_cache.adapters.v0_35.runner import ModelRunner

@@ -26,7 +26,7 @@ class HostBlock:
     # Live requests whose prefix it is. The policy ranks it when the last one ends.
     users: int = 0
     # A recurrent state that no request is expected to go on from. It is evicted first.
-    is_passing: bool = False
+    is_transient: bool = False
     # Only if KV events are to announce it.
     label: Label | None = None
     # That of the requests that use it. They all have one salt.
@@ -152,7 +152,7 @@ class HostTier:
         idle = [self._in_use.pop(block.key).key for block in reversed(blocks) if not block.users]
         self._policy.release([key for key in idle if not self._is_state(key)])
         for key in filter(self._is_state, idle):
-            if self._blocks[key].is_passing:
+            if self._blocks[key].is_transient:
                 self._policy.demote(key)
             else:
                 self._policy.follow(key, key_of(hash_of(key), self._layout.attention_groups[0]))

@@ -98,7 +98,7 @@ class TierManager:
         self.host.reclaim()
         for tier in self.secondary:
             tier.health.report()
-        for prefetch in sorted(self.pending, key=attrgetter("rank")):
+        for prefetch in sorted(self.pending, key=attrgetter("order")):
             prefetch.advance()
 
     def leader_for(self, prefetch: PrefixPrefetch) -> PrefixPrefetch | None:
@@ -110,7 +110,7 @@ class TierManager:
             return None
         # A hash covers all the blocks before it.
         middle = slice(len(hashes) // 2, len(hashes) // 2 + 1)
-        return leader if leader.rank < prefetch.rank and leader.hashes[middle] == hashes[middle] else None
+        return leader if leader.order < prefetch.order and leader.hashes[middle] == hashes[middle] else None
 
     def forget_leader(self, prefetch: PrefixPrefetch) -> None:
         if prefetch in self._led_from:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from vllm_ascend_cache.kv_offload.layout import Key
 from vllm_ascend_cache.kv_offload.scheduler.host import HostBlock
-from vllm_ascend_cache.kv_offload.scheduler.prefetch_queue import Rank
+from vllm_ascend_cache.kv_offload.scheduler.prefetch_queue import QueueOrder
 from vllm_ascend_cache.kv_offload.scheduler.prefix_search import PrefixSearch
 
 if TYPE_CHECKING:
@@ -23,10 +23,14 @@ class PrefixPrefetch:
     """It runs a little in each call of `advance`. A call takes constant time unless something has changed for it."""
 
     def __init__(
-        self, tiers: "TierManager", rank: Rank, use: Callable[[Sequence[HostBlock]], None], skipped: Collection[str]
+        self,
+        tiers: "TierManager",
+        order: QueueOrder,
+        use: Callable[[Sequence[HostBlock]], None],
+        skipped: Collection[str],
     ) -> None:
         """`use` is told of the blocks that are taken. `skipped` names the tiers that are not to be asked."""
-        self.rank = rank
+        self.order = order
         # Of the blocks that the device lacks.
         self.hashes: Sequence[bytes] = ()
         # Pinned. Once the prefetch is no longer pending, they are ready to load.
@@ -38,14 +42,14 @@ class PrefixPrefetch:
         self._use = use
         self._search = PrefixSearch(tiers.layout, tiers.host, tiers.secondary, tiers.timeout, tiers.runtime, skipped)
         self._steps: Generator[None, None, None] | None = None
-        self._has_been_aimed = False
+        self._has_started = False
         # A follower only waits for its leader to bring their common prefix to the device.
         self._leader: PrefixPrefetch | None = None
         self._followers: dict[PrefixPrefetch, None] = {}
         self._num_lookups = 0
         self._num_promised = 0
 
-    def aim(self, hashes: Sequence[bytes], num_promised: int) -> None:
+    def start(self, hashes: Sequence[bytes], num_promised: int) -> None:
         """Start, or start again because the device's hit has changed.
 
         Another instance has promised to publish the first `num_promised` blocks, which are worth waiting for.
@@ -53,13 +57,13 @@ class PrefixPrefetch:
         self._halt()
         self._let_go()
         self.hashes, self.num_known, leader = hashes, 0, None
-        if not self._has_been_aimed:
-            self._has_been_aimed, self._num_promised = True, num_promised
+        if not self._has_started:
+            self._has_started, self._num_promised = True, num_promised
             leader = self._tiers.leader_for(self)
         if leader and (leader.is_pending or leader.held):
             self.is_pending, self._leader, leader._followers[self] = True, leader, None
         else:
-            self._start()
+            self._begin_steps()
             self.advance()
 
     def advance(self) -> None:
@@ -71,7 +75,7 @@ class PrefixPrefetch:
     def give_way(self) -> None:
         if not self.is_pending and not self.is_loading:
             self._let_go()
-            self._start()
+            self._begin_steps()
 
     def close(self) -> None:
         """Let go of everything. Reads that nobody else waits for are cancelled."""
@@ -80,7 +84,7 @@ class PrefixPrefetch:
         self._tiers.forget_leader(self)
         self._dismiss_followers()
 
-    def _start(self) -> None:
+    def _begin_steps(self) -> None:
         self._steps, self.is_pending = self._run(), True
         self._tiers.pending[self] = None
 
@@ -93,7 +97,7 @@ class PrefixPrefetch:
         self._steps, self._leader, self.is_pending = None, None, False
 
     def _dismiss_followers(self) -> None:
-        """Each must be aimed again, since the device's hit has probably grown."""
+        """Each must be started again, since the device's hit has probably grown."""
         for follower in self._followers:
             follower.is_pending, follower.hashes, follower._leader = False, (), None
         self._followers = {}
@@ -120,7 +124,7 @@ class PrefixPrefetch:
                     return
                 for block in self.held.values():
                     if not host.keeps(block):
-                        search.strike_out(block)
+                        search.mark_failed(block)
                 self._let_go()
 
     def _unasked(self, keys: Sequence[Key]) -> list[Key]:

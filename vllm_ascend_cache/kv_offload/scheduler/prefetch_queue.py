@@ -9,11 +9,11 @@ from typing import Protocol
 from vllm_ascend_cache.kv_offload.scheduler.host import HostBlock, HostTier
 
 # The scheduler's order: a request's priority, lowest first, and then its number in the order of arrival.
-Rank = tuple[int, int]
+QueueOrder = tuple[int, int]
 
 
 class Holder(Protocol):
-    rank: Rank
+    order: QueueOrder
 
     def give_way(self) -> None:
         """Let go of the pins, if they only wait for the request's admission."""
@@ -38,7 +38,7 @@ class PrefetchQueue:
         return len(self._pins)
 
     def join(self, holder: Holder) -> None:
-        insort(self._waiting, holder, key=attrgetter("rank"))
+        insort(self._waiting, holder, key=attrgetter("order"))
 
     def leave(self, holder: Holder) -> None:
         self._waiting.remove(holder)
@@ -52,7 +52,7 @@ class PrefetchQueue:
 
     def clear_the_way_for(self, head: Holder) -> None:
         """Or a request would wait for one that the scheduler admits after it, and under priorities perhaps never."""
-        for holder in [holder for holder in self._holders if holder.rank > head.rank]:
+        for holder in [holder for holder in self._holders if holder.order > head.order]:
             holder.give_way()
 
     def hold(self, holder: Holder, blocks: Sequence[HostBlock]) -> None:

@@ -90,7 +90,7 @@ class PrefixSearch:
             self._asked.clear()
             yield from self.look_up(self.unasked(hashes, known))
 
-    def strike_out(self, block: HostBlock) -> None:
+    def mark_failed(self, block: HostBlock) -> None:
         """Its read has failed."""
         self._found.get(block.source, set()).discard(block.key)
 

@@ -4,17 +4,17 @@ from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from operator import attrgetter
 
-from vllm_ascend_cache.common.cache_use import CacheUse
 from vllm_ascend_cache.kv_events.ledger import Label
 from vllm_ascend_cache.kv_offload.layout import Key, group_of, hash_of, key_of
 from vllm_ascend_cache.kv_offload.scheduler.host import HOST, HostBlock
 from vllm_ascend_cache.kv_offload.scheduler.manager import TierManager
-from vllm_ascend_cache.kv_offload.scheduler.passing_states import PassingStates
 from vllm_ascend_cache.kv_offload.scheduler.prefetch import PrefixPrefetch
-from vllm_ascend_cache.kv_offload.scheduler.prefetch_queue import Rank
+from vllm_ascend_cache.kv_offload.scheduler.prefetch_queue import QueueOrder
+from vllm_ascend_cache.kv_offload.scheduler.transient_states import TransientStates
+from vllm_ascend_cache.request_options import RequestOptions
 from vllm_ascend_cache.storage.tags import Tag
 
-_USUAL = CacheUse()
+_USUAL = RequestOptions()
 
 
 class RequestTierState:
@@ -25,29 +25,27 @@ class RequestTierState:
     def __init__(
         self,
         tiers: TierManager,
-        rank: Rank,
-        priority: int = 0,
-        ttl: float = 0,
+        order: QueueOrder,
+        options: RequestOptions = _USUAL,
         publishes: bool = False,
-        cache_use: CacheUse = _USUAL,
     ) -> None:
         """With `publishes`, another instance will go on with the request, and needs all its blocks."""
         self._tiers = tiers
         self._host = tiers.host
-        self.rank = rank
-        self._priority, self._ttl = priority, ttl
+        self.order = order
+        self._priority, self._ttl = (options.priority, options.ttl) if options.has_priority else (0, 0.0)
         self._publishes = publishes
-        self._stores = cache_use.stores
+        self._stores = options.stores
         # Whether the tiers are to have its blocks even if the device has them all.
-        self._needs_tiers = publishes or bool(priority and ttl)
-        self._skipped = set(filter(cache_use.skips, tiers.names))
+        self._needs_tiers = publishes or options.has_priority
+        self._skipped = set(filter(options.skips, tiers.names))
         # The tokens that each tier gave it before it first ran.
         self.hits: dict[str, int] = {}
         self._has_been_admitted = False
         # The generation in which its KV is being computed. None while that KV is not to be trusted.
         self._generation: int | None = None
         self._prefetch: PrefixPrefetch | None = None
-        self._is_barred = self._must_compute = False
+        self._is_disabled = self._must_compute = False
         self._num_queried = 0
         self._on_device: Sequence[bytes] = ()
         self._not_to_store: Collection[bytes] = ()
@@ -64,7 +62,7 @@ class RequestTierState:
         self.answer_hashes: Callable[[], Sequence[bytes]] = tuple
         # With KV events on: describes one of its blocks.
         self.label_of: Callable[[Key], Label | None] | None = None
-        self.passing_states = PassingStates(tiers.layout)
+        self.transient_states = TransientStates(tiers.layout)
         # For a hybrid model: how far the last restore found its attention blocks, from the start of the prompt.
         self.num_known_blocks = 0
 
@@ -93,7 +91,7 @@ class RequestTierState:
 
     def begin(self, on_device: Sequence[bytes], is_full_hit: bool) -> None:
         """`on_device` are the hashes of the blocks that the device has hit."""
-        if self._is_barred:
+        if self._is_disabled:
             return
         if not self._is_current:
             self._end_prefetch()
@@ -104,9 +102,9 @@ class RequestTierState:
             self._on_device = on_device
             self._use(list(filter(None, map(self._host.get, self._tiers.layout.keys_of(on_device)))))
 
-    def bar(self) -> None:
+    def disable(self) -> None:
         """Its hashes do not name its KV, so it restores and stores nothing more."""
-        self._is_barred, self._generation = True, None
+        self._is_disabled, self._generation = True, None
         self._end_prefetch()
 
     def stop_storing(self) -> None:
@@ -124,11 +122,11 @@ class RequestTierState:
             self._end_prefetch()
             return True
         if self._prefetch is None:
-            self._prefetch = PrefixPrefetch(self._tiers, self.rank, self._use, self._skipped)
+            self._prefetch = PrefixPrefetch(self._tiers, self.order, self._use, self._skipped)
         prefetch = self._prefetch
         if len(hashes) != len(prefetch.hashes) or hashes[0] != prefetch.hashes[0]:
             self._num_queried = len(hashes) * self._tiers.layout.block_size
-            prefetch.aim(hashes, num_promised)
+            prefetch.start(hashes, num_promised)
         self.num_known_blocks = len(self._on_device) + prefetch.num_known
         return not prefetch.is_pending
 
@@ -169,14 +167,14 @@ class RequestTierState:
         keys = [key for key in keys if hash_of(key) not in self._not_to_store]
         # First, so that they are not evicted to make room for the blocks that come after them.
         present = filter(None, map(self._host.get, keys))
-        self._use_offered([block for block in present if not self.passing_states.includes(block.key)])
+        self._use_offered([block for block in present if not self.transient_states.includes(block.key)])
         new = [key for key in keys if self._host.get(key) is None and key not in self._storing]
         if not new:
             return {}
         num_slots = self._host.make_room(len(new), displace=bool(self._tiers.secondary))
         added = [self._host.add(key, HOST) for key in new[:num_slots]]
         self._use_offered(added)
-        self.passing_states.add(added)
+        self.transient_states.add(added)
         self._storing.update((block.key, block) for block in added)
         self._has_moved_blocks |= bool(added)
         self._tiers.metrics.add(dropped_blocks=len(new) - len(added))
@@ -189,10 +187,10 @@ class RequestTierState:
         for block in blocks:
             self._host.filled(block, success and self._is_current)
         self._host.unpin(blocks)
-        to_write = self.passing_states.to_write(filter(self._host.holds, blocks))
+        to_write = self.transient_states.to_write(filter(self._host.holds, blocks))
         self._tiers.write([block.key for block in to_write], is_new=True, tag=self.tag)
         if overtaken := [
-            one for one in self.passing_states.take_overtaken(self._storing) if self._used.get(one.key) is one
+            one for one in self.transient_states.take_overtaken(self._storing) if self._used.get(one.key) is one
         ]:
             self._host.release([self._used.pop(block.key) for block in overtaken], 0, 0)
         self._release_if_over()
@@ -229,9 +227,9 @@ class RequestTierState:
             block.tag = self.tag
             if self.label_of:
                 block.label = block.label or self.label_of(block.key)
-        for block in filter(attrgetter("is_passing"), new):
+        for block in filter(attrgetter("is_transient"), new):
             # It has turned out to be of use, so the secondary tiers are to get it too.
-            block.is_passing, self._has_moved_blocks = False, True
+            block.is_transient, self._has_moved_blocks = False, True
 
     def _end_prefetch(self) -> None:
         """A load keeps its pins until it ends."""
@@ -243,7 +241,7 @@ class RequestTierState:
         if not self.is_over or not self._used:
             return
         resumable = self.final_hashes if self._publishes else self.answer_hashes()
-        self.passing_states.keep_latest(self._used.values(), resumable)
+        self.transient_states.keep_latest(self._used.values(), resumable)
         position = {block_hash: index for index, block_hash in enumerate(self.final_hashes)}
         keys = sorted(self._used, key=lambda key: position.get(hash_of(key), len(position)))
         self._host.release([self._used[key] for key in keys], self._priority, self._ttl)
@@ -251,7 +249,7 @@ class RequestTierState:
             attention = self._tiers.layout.attention_groups
             groups = range(len(self._tiers.layout.group_bytes))
             chain = (key_of(block_hash, group) for block_hash in position for group in groups)
-            kept = {key for key, block in self._used.items() if not block.is_passing}
+            kept = {key for key, block in self._used.items() if not block.is_transient}
             keys = [key for key in chain if group_of(key) in attention or key in kept]
             self._tiers.write(keys, is_new=False, tag=self.tag, priority=(self._priority, self._ttl))
         self._used = {}

@@ -1,0 +1,1 @@
+"""What the workers and model runners of several release lines share."""

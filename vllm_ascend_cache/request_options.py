@@ -1,0 +1,100 @@
+"""A request's cache options: `cache_priority`, `cache_ttl`, `cache_store` and `cache_from`."""
+
+import difflib
+import reprlib
+import threading
+import time
+from collections.abc import Callable, Mapping
+from math import inf
+from typing import NamedTuple
+
+from cachetools import TTLCache
+
+MAX_PRIORITY = 100
+DEVICE = "device"
+# The nearest first.
+CACHES = (DEVICE, "host", "disk", "store")
+# vLLM cannot send a larger integer to its engine.
+_LONGEST_TTL = 2**63 - 1
+_OPTIONS = ("cache_priority", "cache_ttl", "cache_store", "cache_from")
+_MOST_WARNINGS_A_MINUTE = 10
+
+
+class RequestOptions(NamedTuple):
+    priority: int = 0
+    # The seconds for which its blocks keep that priority.
+    ttl: float = inf
+    # Whether its new blocks and media may be kept.
+    stores: bool = True
+    # The nearest cache that it may hit. A request that names one is told where it hit.
+    nearest: str | None = None
+
+    @property
+    def has_priority(self) -> bool:
+        return bool(self.priority and self.ttl)
+
+    def skips(self, cache: str) -> bool:
+        return self.nearest is not None and CACHES.index(cache) < CACHES.index(self.nearest)
+
+    def limited_to(self, max_priority: int, max_ttl: float) -> "RequestOptions":
+        return self._replace(priority=min(self.priority, max_priority), ttl=min(self.ttl, max_ttl))
+
+
+def parse(extra_args: Mapping[str, object] | None) -> RequestOptions:
+    """Raises ValueError, naming the option, for a bad value."""
+    options = extra_args or {}
+    priority = _number(options, "cache_priority", MAX_PRIORITY, f"a whole number from 0 to {MAX_PRIORITY}", whole=True)
+    ttl = _number(options, "cache_ttl", _LONGEST_TTL, "a number of seconds, 0 or more")
+    stores, nearest = options.get("cache_store"), options.get("cache_from")
+    if stores not in (None, 0, 1):
+        raise ValueError(f"cache_store must be 0 or 1, not {reprlib.repr(stores)}.")
+    if nearest is not None and (not isinstance(nearest, str) or nearest not in CACHES):
+        raise ValueError(f"cache_from must be one of {', '.join(CACHES)}, not {reprlib.repr(nearest)}.")
+    return RequestOptions(int(priority or 0), inf if ttl is None else ttl, stores != 0, nearest)
+
+
+def of(extra_args: object) -> RequestOptions:
+    """For options that the front end checks. If a bad value gets past it, nothing of the request is kept."""
+    try:
+        return parse(extra_args) if isinstance(extra_args, Mapping) else RequestOptions()
+    except ValueError:
+        return RequestOptions(stores=False)
+
+
+class Misspellings:
+    """Finds the names in `vllm_xargs` that look like ours and are not. Another plugin may read them."""
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._reported: TTLCache[str, None] = TTLCache(_MOST_WARNINGS_A_MINUTE, 60, clock)
+        self._lock = threading.Lock()
+
+    def to_report(self, extra_args: Mapping[str, object] | None) -> list[str]:
+        """A message for each such name, but at most once a minute for one name, and ten a minute for all."""
+        messages = []
+        for name in extra_args or ():
+            if name not in _OPTIONS and name[:5].lower() == "cache" and self._is_due(shown := reprlib.repr(name)):
+                messages.append(f"{shown} in vllm_xargs is not a cache option, and has no effect. {_hint(name[:40])}")
+        return messages
+
+    def _is_due(self, name: str) -> bool:
+        with self._lock:
+            if name in self._reported or len(self._reported) == _MOST_WARNINGS_A_MINUTE:
+                return False
+            self._reported[name] = None
+            return True
+
+
+def _hint(name: str) -> str:
+    if name == "cache_salt":
+        return "Did you mean the request's own field cache_salt? It belongs beside vllm_xargs, not in it."
+    (closest,) = difflib.get_close_matches(name.lower(), _OPTIONS, n=1, cutoff=0)
+    return f"Did you mean {closest}?"
+
+
+def _number(options: Mapping[str, object], name: str, most: int, allowed: str, whole: bool = False) -> float | None:
+    value = options.get(name)
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= most or (whole and value % 1):
+        raise ValueError(f"{name} must be {allowed}, not {reprlib.repr(value)}.")
+    return float(value)

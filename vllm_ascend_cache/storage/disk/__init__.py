@@ -1,0 +1,1 @@
+"""Entries as files in a directory, which several hosts may share."""

@@ -1,0 +1,227 @@
+"""A directory of entries under one budget, for any number of engines."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from vllm_ascend_cache.storage.base import Entry, Usage
+from vllm_ascend_cache.storage.disk.file_io import READ_BYTES, fill
+from vllm_ascend_cache.storage.disk.files import EntryFiles, headers, on_disk, stats
+from vllm_ascend_cache.storage.disk.index import transaction
+from vllm_ascend_cache.storage.disk.records import RecordFiles
+from vllm_ascend_cache.storage.disk.upkeep import Upkeep
+from vllm_ascend_cache.storage.epochs import new_epoch
+from vllm_ascend_cache.storage.erasures import Erasures
+from vllm_ascend_cache.storage.format import (
+    HEADER_BYTES,
+    VERSION,
+    Damaged,
+    StorageKey,
+    Uncheckable,
+    header_for,
+    parse,
+    parse_if_whole,
+    verify,
+    verify_is,
+)
+from vllm_ascend_cache.storage.tags import Tag
+
+SUBDIRECTORY = f"vllm-ascend-cache-v{VERSION}"
+
+_OWNER_BYTES = 8
+
+
+class TooLarge(OSError):
+    pass
+
+
+class DiskStore:
+    """A `StorageBackend` in `directory`'s own subdirectory. It touches nothing else there."""
+
+    def __init__(self, directory: Path, budget: int | None = None, priority_share: float = 0.5) -> None:
+        self.root = directory.absolute() / SUBDIRECTORY
+        self._budget = budget
+        self._priority_share = priority_share
+        self._records = RecordFiles(self.root)
+        self._files = EntryFiles(self.root / "blocks")
+        self._upkeep = Upkeep(self.root, self._files, budget)
+
+    def create(self) -> None:
+        self.root.parent.mkdir(0o700, parents=True, exist_ok=True)
+        for directory in (self.root, self.root / "blocks", self.root / "epochs"):
+            directory.mkdir(0o700, exist_ok=True)
+
+    def maintain(self) -> Usage:
+        self.create()
+        self._upkeep.reconcile()
+        while True:
+            with transaction(self.root) as index:
+                if self._upkeep.evict(index, 0, []):
+                    return index.usage()
+
+    def epoch(self, namespace: bytes) -> bytes:
+        if epoch := self.find_epoch(namespace):
+            return epoch
+        self.create()
+        with transaction(self.root):
+            return self.find_epoch(namespace) or self._records.write_epoch(namespace, new_epoch())
+
+    def find_epoch(self, namespace: bytes) -> bytes | None:
+        return self._records.epoch(namespace)
+
+    def renew_epoch(self, namespace: bytes, reset_time: int = 0) -> None:
+        self.create()
+        try:
+            with transaction(self.root):
+                self._records.write_epoch(namespace, new_epoch(reset_time))
+        except OSError:
+            # A deletion works on a full disk too.
+            self._records.remove_epoch(namespace)
+            if reset_time:
+                raise
+        finally:
+            self._records.sync_epochs()
+        with suppress(OSError), transaction(self.root) as index:
+            index.demote(namespace[:_OWNER_BYTES])
+
+    def erasures(self) -> Erasures:
+        return self._records.erasures()
+
+    def add_erasures(self, erasures: Erasures) -> None:
+        self.create()
+        with transaction(self.root):
+            self._records.write_erasures(self.erasures().merged_with(erasures))
+
+    def name_model(self, namespace: bytes, names: list[str]) -> None:
+        if not set(names) <= set(self._records.model(namespace).names):
+            self.create()
+            with transaction(self.root):
+                self._records.write_model(namespace, self._records.model(namespace).with_names(names))
+
+    def models(self) -> dict[bytes, list[str]]:
+        return {namespace: self._records.model(namespace).names for namespace in self._records.namespaces()}
+
+    def contains(self, identities: Sequence[StorageKey]) -> list[bool]:
+        return [self._files.exists(identity.name) for identity in identities]
+
+    def refresh(self, identities: Sequence[StorageKey]) -> list[bool]:
+        found = self.contains(identities)
+        if positions := {one.name: position for position, one in enumerate(identities) if found[position]}:
+            with transaction(self.root) as index:
+                index.touch(positions, time.time())
+        return found
+
+    def prioritize(self, identities: Sequence[StorageKey], priority: int, ttl: float) -> None:
+        positions, now = {one.name: position for position, one in enumerate(identities)}, time.time()
+        with transaction(self.root) as index:
+            priorities = index.priorities()
+            priorities.expire(now)
+            priorities.grant(positions, priority, now + ttl)
+            index.touch(positions, now)
+            if self._budget is not None:
+                priorities.limit_to(self._priority_share * self._budget)
+
+    def read_into(self, identity: StorageKey, payload: Sequence[memoryview]) -> bool:
+        with suppress(FileNotFoundError), self._files.reading(identity.name) as (descriptor, header, size):
+            if size != (expected := sum(map(len, payload))):
+                raise Damaged(f"it has {len(header) + size} bytes of {HEADER_BYTES + expected}")
+            verify_is(identity, header, fill(descriptor, payload))
+            return True
+        return False
+
+    def read(self, identity: StorageKey) -> memoryview | None:
+        """As `read_into`, for an entry of unknown size."""
+        with suppress(FileNotFoundError), self._files.reading(identity.name) as (descriptor, header, size):
+            if size != parse(header).payload_bytes:
+                raise Damaged("its length is not the one in its header")
+            payload = np.empty(size, np.uint8).data
+            pieces = [payload[start : start + READ_BYTES] for start in range(0, size or 1, READ_BYTES)]
+            verify_is(identity, header, fill(descriptor, pieces))
+            return payload
+        return None
+
+    def write(self, identity: StorageKey, payload: Sequence[memoryview], tag: Tag | None = None) -> list[str]:
+        """Returns the names of the entries that made way."""
+        name, header = identity.name, header_for(identity, payload, tag)
+        size = on_disk(len(header) + sum(map(len, payload)))
+        if self._budget is not None and size > self._budget:
+            raise TooLarge(f"a block takes {size} bytes, and the whole budget is {self._budget}")
+        evicted: list[str] = []
+        has_row = False
+        while not has_row:
+            with transaction(self.root) as index:
+                if self._files.exists(name):
+                    index.touch({name: 0}, time.time())
+                    return evicted
+                index.remove([name])
+                if has_row := self._upkeep.evict(index, size, evicted):
+                    index.add([(name, identity.namespace[:_OWNER_BYTES], size, time.time())])
+        # Once the row is committed, and under the lock, so that whoever evicts the row finds this file too.
+        with transaction(self.root) as index:
+            if name not in index or self._files.exists(name):
+                return evicted
+            file = self._files.start(name)
+        self._files.finish(name, file, (header, *payload))
+        return evicted
+
+    def remove_retired(self) -> None:
+        """Free at once the room of entries whose epoch has been renewed."""
+        with transaction(self.root) as index:
+            self._upkeep.remove(index, index.demoted())
+
+    def close(self) -> None:
+        pass
+
+    def scan(self, with_times: bool = False) -> Iterator[list[Entry]]:
+        """Unfinished files too, since they hold KV."""
+        for first in range(256):
+            files, times = self._files.starting_with(first, parts=True), {}
+            if files and with_times:
+                # A directory that cannot be written has only its files' times.
+                with suppress(OSError), transaction(self.root) as index:
+                    times = index.times_from(first)
+            yield [
+                Entry(name, parse_if_whole(header), on_disk(stat.st_size), times.get(name) or stat.st_mtime)
+                for name, header, stat in headers(files)
+            ]
+
+    def remove(self, names: Sequence[str]) -> None:
+        if names:
+            with transaction(self.root) as index:
+                self._upkeep.remove(index, names)
+
+    def usage(self) -> Usage:
+        """From the files themselves, so it needs no lock and works on a read-only directory."""
+        listings = (self._files.starting_with(first, parts=False) for first in range(256))
+        sizes = [stat.st_size for files in listings for stat in stats(files).values()]
+        return Usage(len(sizes), sum(map(on_disk, sizes)))
+
+    def verify(self) -> Iterator[tuple[str, str | None]]:
+        for name in (name for first in range(256) for name in self._files.starting_with(first, parts=False)):
+            try:
+                with open(self._files.path(name), "rb", buffering=0) as file:
+                    verify(name, file.read(HEADER_BYTES), iter(partial(file.read, READ_BYTES), b""))
+            except FileNotFoundError:
+                continue
+            except Uncheckable:
+                raise
+            except (Damaged, OSError) as problem:
+                with suppress(OSError), transaction(self.root) as index:
+                    self._upkeep.remove(index, [name])
+                yield name, str(problem)
+            else:
+                yield name, None
+
+    def clear(self) -> Usage:
+        num_entries = num_bytes = 0
+        for first in range(256):
+            with transaction(self.root) as index:
+                files = stats(self._files.starting_with(first, parts=True))
+                self._upkeep.remove(index, files.keys() | index.times_from(first).keys())
+            num_entries += len(files)
+            num_bytes += sum(on_disk(stat.st_size) for stat in files.values())
+        return Usage(num_entries, num_bytes)

@@ -1,0 +1,1 @@
+"""Entries in a Valkey or Redis server or cluster."""

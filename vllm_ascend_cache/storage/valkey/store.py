@@ -1,0 +1,270 @@
+"""Entries in Valkey or Redis.
+
+An entry is one hash, so it lies in one cluster slot and expires or is evicted whole. Its fields are small and travel
+a few at a time, so that no command nears the server's limits on a value or on a client's buffers, or holds it up.
+"""
+
+import secrets
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, suppress
+from functools import cache, partial
+from itertools import groupby, islice, zip_longest
+from operator import itemgetter
+from typing import Any
+
+from valkey import exceptions
+
+from vllm_ascend_cache.storage.base import Entry, Usage
+from vllm_ascend_cache.storage.format import (
+    HEADER_BYTES,
+    Damaged,
+    StorageKey,
+    header_for,
+    parse_if_whole,
+    verify,
+    verify_is,
+)
+from vllm_ascend_cache.storage.tags import Tag
+from vllm_ascend_cache.storage.valkey.direct import Unexpected, receive
+from vllm_ascend_cache.storage.valkey.nodes import NO_SENTINEL, Refused
+from vllm_ascend_cache.storage.valkey.records import PREFIX, RecordKeys, epoch_key
+
+# Half of the least that `proto-max-bulk-len` can be set to.
+_PART_BYTES = 512 << 10
+_PARTS_PER_COMMAND = 8
+# What a writer that is killed leaves behind is gone after this long.
+_UNFINISHED_SECONDS = 60
+_KEYS_PER_BATCH = 256
+_BLOCKS = f"{PREFIX}block:"
+
+
+class _Gone(Exception):
+    """The entry is absent, or was evicted while it was being read."""
+
+
+class ValkeyStore(RecordKeys):
+    """A `StorageBackend` in the keys that begin with `PREFIX`. It touches no others."""
+
+    def maintain(self) -> None:
+        """Succeeds only if every primary answers, and we may use our keys."""
+        with self._guarded():
+            for client in self.nodes.primaries():
+                client.ping()
+            client = self.nodes.client_for(PREFIX)
+            try:
+                client.exists(PREFIX)
+            except exceptions.ResponseError as error:
+                if "unknown command" in str(error) and "sentinel_masters" in _info(client):
+                    raise Refused(f"{self.nodes.name} is a Sentinel. {NO_SENTINEL}.") from None
+                raise
+
+    def advice(self) -> str | None:
+        """What the server's settings will do to a cache, where we are allowed to ask."""
+        with self._guarded():
+            info = _info(self.nodes.primaries()[0])
+        if info.get("role") == "slave":
+            return "is a replica, so it takes no new blocks; give an address that always leads to the primary"
+        if not info.get("maxmemory", 1):
+            return "has no maxmemory, so only expiry bounds its size"
+        if info.get("maxmemory_policy") == "noeviction":
+            return "has maxmemory-policy noeviction, so once full it takes no new blocks; use volatile-lru"
+        return None
+
+    def contains(self, identities: Sequence[StorageKey]) -> list[bool]:
+        return self._for_each([_key(one.name) for one in identities], lambda batch, key: batch.exists(key))
+
+    def refresh(self, identities: Sequence[StorageKey]) -> list[bool]:
+        # The tail first, so that the head outlives it; and the epoch outlives them all.
+        keys = [*(_key(one.name) for one in reversed(identities)), epoch_key(identities[0].namespace)]
+        return self._for_each(keys, lambda batch, key: batch.expire(key, self._ttl))[-2::-1]
+
+    def prioritize(self, identities: Sequence[StorageKey], priority: int, ttl: float) -> None:
+        """The server's own policy evicts."""
+
+    def read_into(self, identity: StorageKey, payload: Sequence[memoryview]) -> bool:
+        key, header = _key(identity.name), memoryview(bytearray(HEADER_BYTES))
+        with self._guarded(), suppress(Unexpected, Damaged):
+            with closing(receive(self.nodes.client_for(key), key, _batches(header, payload))) as fields:
+                verify_is(identity, bytes(next(fields)), fields)
+            return True
+
+        # Through the client, which tells what is wrong, and takes fields that were cut elsewhere.
+        def check(header: bytes, parts: Iterator[bytes]) -> None:
+            verify_is(identity, header, _scatter(parts, payload))
+
+        return self._read(identity.name, check)
+
+    def write(self, identity: StorageKey, payload: Sequence[memoryview], tag: Tag | None = None) -> None:
+        key = _key(identity.name)
+        # The braces put both keys in one slot, as RENAME requires.
+        unfinished = f"{PREFIX}part:{{{identity.name}}}:{secrets.token_hex(8)}"
+        batches = _batches(memoryview(header_for(identity, payload, tag)), payload)
+        with self._guarded():
+            client = self.nodes.client_for(key)
+            try:
+                for batch in batches:
+                    commands = client.pipeline(transaction=True)
+                    commands.hset(unfinished, mapping=batch)
+                    commands.expire(unfinished, _UNFINISHED_SECONDS)
+                    commands.execute()
+                if client.hlen(unfinished) != sum(map(len, batches)):
+                    raise exceptions.OutOfMemoryError("the server evicted a block while it was being written")
+                commands = client.pipeline(transaction=True)
+                commands.renamenx(unfinished, key)
+                commands.expire(key, self._ttl)
+                commands.unlink(unfinished)
+                commands.execute()
+            except exceptions.ResponseError:
+                client.unlink(unfinished)
+                raise
+
+    def close(self) -> None:
+        self.nodes.close()
+
+    def scan(self, with_times: bool = False) -> Iterator[list[Entry]]:
+        """An entry's last use follows from the time that it has left to live."""
+        ttl_of = cache(lambda namespace: self._model(namespace).ttl or self._ttl)
+
+        def entry(key: str, field: bytes, seconds_left: object) -> Entry:
+            if (header := parse_if_whole(field)) is None:
+                return Entry(_name(key), None, 0)
+            last_used = None
+            # An error, for a user who may not ask.
+            if isinstance(seconds_left, int) and seconds_left >= 0:
+                last_used = time.time() - max(0, ttl_of(header.identity.namespace) - seconds_left)
+            return Entry(_name(key), header, HEADER_BYTES + header.payload_bytes, last_used)
+
+        with self._guarded():
+            for client, pairs in groupby(self._scan(_BLOCKS), itemgetter(0)):
+                while keys := [key for _, key in islice(pairs, _KEYS_PER_BATCH)]:
+                    batch = client.pipeline(transaction=False)
+                    for key in keys:
+                        batch.hmget(key, ["header"])
+                    for key in keys if with_times else ():
+                        batch.ttl(key)
+                    replies = batch.execute(raise_on_error=False)
+                    rows = zip_longest(keys, map(_header, replies[: len(keys)]), replies[len(keys) :])
+                    yield [entry(key, field, left) for key, field, left in rows if field is not None]
+
+    def remove(self, names: Sequence[str]) -> None:
+        self._for_each(list(map(_key, names)), lambda batch, key: batch.unlink(key))
+
+    def usage(self) -> Usage:
+        sizes = [entry.num_bytes for entries in self.scan() for entry in entries]
+        return Usage(len(sizes), sum(sizes))
+
+    def verify(self) -> Iterator[tuple[str, str | None]]:
+        with self._guarded():
+            for _, key in self._scan(_BLOCKS):
+                name = _name(key)
+                try:
+                    if self._read(name, partial(verify, name)):
+                        yield name, None
+                except Damaged as problem:
+                    yield name, str(problem)
+
+    def clear(self) -> Usage:
+        usage = self.usage()
+        with self._guarded():
+            keys = [key for _, key in self._scan(f"{PREFIX}[bp]")]
+        for start in range(0, len(keys), _KEYS_PER_BATCH):
+            self._for_each(keys[start : start + _KEYS_PER_BATCH], lambda batch, key: batch.unlink(key))
+        return usage
+
+    def _for_each(self, keys: Sequence[str], add_command: Callable[[Any, str], object]) -> list[bool]:
+        """One command for each key, since one with several would cross slots; and one round trip for each node."""
+        with self._guarded():
+            by_node = defaultdict(list)
+            for key in keys:
+                by_node[self.nodes.client_for(key)].append(key)
+            answers: dict[str, object] = {}
+            for client, own in by_node.items():
+                batch = client.pipeline(transaction=False)
+                for key in own:
+                    add_command(batch, key)
+                answers.update(zip(own, batch.execute(), strict=True))
+        return [bool(answers[key]) for key in keys]
+
+    def _read(self, name: str, check: Callable[[bytes, Iterator[bytes]], object]) -> bool:
+        key = _key(name)
+        with self._guarded():
+            client = self.nodes.client_for(key)
+            try:
+                fields = _fields(client, key)
+                check(next(fields), fields)
+            except _Gone:
+                return False
+            except Damaged:
+                client.unlink(key)
+                raise
+        return True
+
+
+def _info(client: Any) -> dict[str, Any]:
+    """Empty without the permission."""
+    try:
+        return client.info()
+    except exceptions.ResponseError:
+        return {}
+
+
+def _key(name: str) -> str:
+    return f"{_BLOCKS}{{{name}}}"
+
+
+def _name(key: str) -> str:
+    return key.removeprefix(_BLOCKS).strip("{}")
+
+
+def _batches(header: memoryview, payload: Sequence[memoryview]) -> list[dict[str, memoryview]]:
+    """An entry's fields, by the command that they travel in."""
+    parts = (view[start : start + _PART_BYTES] for view in payload for start in range(0, len(view), _PART_BYTES))
+    fields = [("header", header), *((str(index), part) for index, part in enumerate(parts))]
+    return [dict(fields[start : start + _PARTS_PER_COMMAND]) for start in range(0, len(fields), _PARTS_PER_COMMAND)]
+
+
+def _fields(client: Any, key: str) -> Iterator[bytes]:
+    """The header, then each part."""
+    try:
+        count = client.hlen(key)
+    except exceptions.ResponseError as error:
+        if "WRONGTYPE" in str(error):
+            raise Damaged("it is not a hash") from None
+        raise
+    if not count:
+        raise _Gone
+    for start in range(0, count, _PARTS_PER_COMMAND):
+        names = [
+            str(index - 1) if index else "header" for index in range(start, min(count, start + _PARTS_PER_COMMAND))
+        ]
+        values = client.hmget(key, names)
+        if None in values:
+            raise Damaged("a part of it is missing") if any(values) or client.hlen(key) == count else _Gone
+        yield from values
+
+
+def _header(reply: list[bytes | None] | Exception) -> bytes | None:
+    """None if the entry has gone."""
+    if not isinstance(reply, Exception):
+        return reply[0]
+    if "WRONGTYPE" in str(reply):
+        return b""
+    raise reply
+
+
+def _scatter(parts: Iterable[bytes], payload: Sequence[memoryview]) -> Iterator[bytes]:
+    """Copy `parts` into `payload` as they pass, wherever either is cut. They must fill it exactly."""
+    views, room = iter(payload), memoryview(b"")
+    for part in parts:
+        rest = memoryview(part)
+        while rest:
+            if not room and not (room := next(views, room)):
+                raise Damaged("it is longer than a block")
+            size = min(len(rest), len(room))
+            room[:size] = rest[:size]
+            room, rest = room[size:], rest[size:]
+        yield part
+    if room or any(views):
+        raise Damaged("it is shorter than a block")

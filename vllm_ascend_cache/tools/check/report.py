@@ -1,0 +1,64 @@
+"""Runs the checks, and prints each as it ends."""
+
+import argparse
+import asyncio
+import json
+import sys
+import time
+from collections.abc import AsyncIterator
+
+from vllm_ascend_cache.tools import version
+from vllm_ascend_cache.tools.check.answers import Asker
+from vllm_ascend_cache.tools.check.checks import Result, run_checks
+from vllm_ascend_cache.tools.client import RequestError, ServerError, connect
+from vllm_ascend_cache.tools.finding import Finding
+
+
+def check(args: argparse.Namespace) -> int:
+    results: list[Result] = []
+
+    async def collect() -> None:
+        async for result in _results(args):
+            results.append(result)
+            if not args.json:
+                print(result.finding.text(), flush=True)
+
+    started, problem = time.monotonic(), None
+    try:
+        asyncio.run(collect())
+    except ServerError as error:
+        problem = str(error)
+    except RequestError as error:
+        problem = f"a test request failed: {error}"
+    seconds = round(time.monotonic() - started, 1)
+
+    statuses = {result.finding.status for result in results}
+    verdict = "inconclusive" if "warning" in statuses else "passed"
+    verdict, status = ("failed", 1) if "failed" in statuses else ("unfinished", 2) if problem else (verdict, 0)
+    if args.json:
+        checks = [finding._asdict() | figures for finding, figures in results]
+        print(json.dumps(dict(result=verdict, seconds=seconds, checks=checks, error=problem), indent=2))
+    elif results:
+        print(f"Result: {verdict}, in {seconds:.0f} s.")
+    if problem:
+        print(f"vllm-ascend-cache check: {problem}", file=sys.stderr)
+    return status
+
+
+async def _results(args: argparse.Namespace) -> AsyncIterator[Result]:
+    async with connect(args.url, args.timeout, args.data_parallel_rank) as client:
+        models = {model.id: model for model in await client.models()}
+        base = next(iter(models.values()))
+        if args.model and args.model not in models:
+            raise ServerError(f"--model {args.model} is not served; use {' or '.join(models)}")
+        model, vllm = args.model or base.id, await client.version()
+        # An adapter lists none.
+        max_model_len = models[model].max_model_len or base.max_model_len
+        detail = (
+            f"{model}, context of {max_model_len or 'unknown'} tokens, vLLM {vllm or 'of unknown version'}, "
+            f"engine {args.data_parallel_rank}.\nChecked by vllm-ascend-cache {version()}."
+        )
+        figures = dict(model=model, max_model_len=max_model_len, vllm_version=vllm, command_version=version())
+        yield Result(Finding("server", "ok", detail), figures)
+        async for result in run_checks(Asker(client, model), max_model_len, args.wait):
+            yield result

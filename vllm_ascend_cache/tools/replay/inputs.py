@@ -1,0 +1,129 @@
+"""From the files on the command line to one trace."""
+
+import io
+import itertools
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from tqdm import tqdm
+
+from vllm_ascend_cache.settings import variable
+from vllm_ascend_cache.tools.replay.model import BLOCK_STEP
+from vllm_ascend_cache.tools.replay.refusal import Refusal
+from vllm_ascend_cache.trace.json_lines import MAX_TEXT_LENGTH, TraceError, read_lines
+from vllm_ascend_cache.trace.reader import Trace, TraceReader
+from vllm_ascend_cache.trace.request_log import is_request, read_requests
+from vllm_ascend_cache.trace.tokenizing import LogTokenizer
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+class Inputs(NamedTuple):
+    trace: Trace
+    # How the files were put together, for the summary.
+    notes: list[str]
+    # What may make the result wrong.
+    warnings: list[str]
+
+
+def name_of(path: str) -> str:
+    return "standard input" if path == "-" else path
+
+
+def read_inputs(paths: Sequence[str], block_size: int | None, model: str | None) -> Inputs:
+    """Raises Refusal."""
+    _check_files(paths)
+    reader = TraceReader(block_size)
+    tokenizer = LogTokenizer(partial(_load_tokenizer, model), block_size or BLOCK_STEP)
+    # The first file of each kind, by whether it is a request log.
+    kinds: dict[bool, str] = {}
+    for path in paths:
+        name = name_of(path)
+        with _naming(name), _open(path) as file:
+            rest = read_lines(file)
+            if (first := next(rest, None)) is None:
+                continue
+            is_log = is_request(first[1])
+            kinds.setdefault(is_log, name)
+            if len(kinds) > 1:
+                raise Refusal(f"{kinds[True]} is a request log and {kinds[False]} is a trace; give only one kind")
+            with tqdm(itertools.chain([first], rest), "Reading", unit="req", leave=False, disable=None) as lines:
+                reader.add(name, tokenizer.trace_lines(read_requests(lines)) if is_log else lines)
+    with _naming(", ".join(map(name_of, paths))):
+        trace = reader.merged()
+
+    notes, warnings = [], []
+    if len(paths) > 1:
+        order = f"merged by {clock}" if (clock := reader.clock()) else "one after another, since not all have times"
+        notes.append(f"{len(paths):,} files, {order}.")
+    if False in kinds and reader.are_files_unrelated():
+        warnings.append(f"no two files share a prefix; engines must record with the same {variable('trace_secret')}")
+    if (num_names := len(tokenizer.model_names)) > 1:
+        warnings.append(f"`model` has {num_names:,} different values; like LoRA adapters, they share no blocks")
+    if tokenizer.num_media:
+        warnings.append(f"the tokens of {tokenizer.num_media:,} media item(s) are not counted")
+    return Inputs(trace, notes, warnings)
+
+
+def _check_files(paths: Sequence[str]) -> None:
+    """Before any is read, which can take minutes."""
+    seen: set[tuple[int, int]] = set()
+    for path in paths:
+        with _naming(name_of(path)):
+            status = os.stat(0 if path == "-" else path)
+            if status.st_size > MAX_TEXT_LENGTH:
+                raise TraceError(f"it is over the limit of {MAX_TEXT_LENGTH >> 30} GiB; replay a part of the trace")
+            if (status.st_dev, status.st_ino) in seen:
+                raise TraceError("it is given twice")
+            seen.add((status.st_dev, status.st_ino))
+
+
+@contextmanager
+def _open(path: str) -> Iterator[io.BufferedReader]:
+    with open(0 if path == "-" else path, "rb", closefd=path != "-") as file:
+        if file.isatty():
+            raise TraceError("it is a terminal; pipe a trace in, or name a file")
+        yield file
+
+
+@contextmanager
+def _naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except TraceError as error:
+        raise Refusal(f"{error.source or name}: {error}") from None
+    except OSError as error:
+        raise Refusal(f"{name}: {error.strerror}") from None
+
+
+def _load_tokenizer(model: str | None) -> "PreTrainedTokenizerBase":
+    if model is None:
+        raise TraceError("a request log with text needs --model, for its tokenizer")
+    path = Path(model).expanduser()
+    place = str(path.parent if path.is_file() else path) if path.exists() else model
+    if "torch" not in sys.modules:
+        # A tokenizer works without torch, which would load torch_npu, and that fails where there is no driver.
+        sys.modules.update(dict.fromkeys(["torch", "torchvision"]))  # type: ignore[arg-type]
+        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    try:
+        import jinja2  # noqa: F401
+        from transformers import AutoTokenizer
+    except ImportError:
+        raise Refusal("a request log with text needs `pip install transformers jinja2`") from None
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(place, trust_remote_code=False)
+    except MemoryError:
+        raise
+    except Exception as error:  # Each kind of tokenizer, and each release of the hub's client, raises its own.
+        cause = str(error).strip().partition("\n")[0]
+        raise Refusal(f"--model {model}: its tokenizer cannot be loaded: {cause}") from None
+    # From a config.json alone, Transformers builds a tokenizer that knows no word.
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
+        raise Refusal(f"--model {model}: it has no tokenizer files")
+    return tokenizer

@@ -1,0 +1,48 @@
+"""`vllm-ascend-cache warm`: fills a running server's caches with the prompts in a file."""
+
+import argparse
+
+from vllm_ascend_cache.tools.options import KEY_HELP, URL_HELP, add_server_flags, whole_number
+
+
+def add_parser(subparsers: argparse._SubParsersAction) -> None:
+    parser = subparsers.add_parser(
+        "warm",
+        help="fill a running server's caches from a file of requests",
+        description="Sends each request in FILE with one output token, and reports what was already cached.",
+        epilog=f"{KEY_HELP} The exit status is 1 if a line failed, and 2 if the server or the file cannot be used.",
+    )
+    parser.add_argument(
+        "file",
+        metavar="FILE",
+        help="one request on each line: a completion or chat body, or OpenAI's batch format; - for standard input",
+    )
+    parser.add_argument("--url", required=True, help=URL_HELP)
+    parser.add_argument("--model", help="use this model for every line (default: the line's own, or the server's)")
+    parser.add_argument(
+        "--concurrency",
+        type=whole_number(1, 512),
+        default=4,
+        metavar="N",
+        help="how many requests to send at once (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--priority",
+        type=whole_number(0, 100),
+        metavar="N",
+        help="cache_priority, from 0 to 100: blocks with a higher priority are evicted later",
+    )
+    parser.add_argument(
+        "--ttl",
+        type=whole_number(0, 10**9),
+        metavar="SECONDS",
+        help="cache_ttl: how long the priority lasts (default: as long as the server allows)",
+    )
+    add_server_flags(parser, default_rank=None)
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    from vllm_ascend_cache.tools.warm.sending import warm
+
+    return warm(args)

@@ -1,0 +1,112 @@
+"""Reads the file while it sends, so that only the requests in flight are in memory."""
+
+import argparse
+import asyncio
+import dataclasses
+import io
+import json
+import os
+import signal
+import sys
+import time
+from typing import Any
+
+from tqdm import tqdm
+
+from vllm_ascend_cache.tools.client import Client, RequestError, ServerError, connect
+from vllm_ascend_cache.tools.warm.bodies import options_of, warming_bodies
+from vllm_ascend_cache.tools.warm.summary import Summary
+from vllm_ascend_cache.trace.json_lines import TraceError, read_past_errors
+from vllm_ascend_cache.trace.request_log import read_request
+
+# A request can hold images.
+MAX_LINE_LENGTH = 64 << 20
+
+
+def warm(args: argparse.Namespace) -> int:
+    summary, started, status = Summary(), time.monotonic(), 2
+    name = "standard input" if args.file == "-" else args.file
+    try:
+        with open(0 if args.file == "-" else args.file, "rb", closefd=args.file != "-") as file:
+            if file.isatty():
+                raise TraceError("it is a terminal; pipe the requests in, or name a file")
+            asyncio.run(_Run(args, file, summary).send_all())
+        if not (summary.warmed_lines or summary.failed_lines or summary.skipped_lines):
+            raise TraceError("it has no requests")
+        status = int(summary.failed_lines > 0)
+    except ServerError as error:
+        summary.error = str(error)
+    except TraceError as error:
+        summary.error = f"{name}: {error}"
+    except OSError as error:
+        summary.error = f"{name}: {error.strerror}"
+    except KeyboardInterrupt:
+        summary.error, status = "interrupted", 128 + signal.SIGINT
+    summary.seconds = round(time.monotonic() - started, 3)
+    summary.failures.sort(key=lambda failure: failure["line"])
+
+    if args.json:
+        print(json.dumps(dataclasses.asdict(summary), indent=2))
+    elif summary.warmed_lines or summary.failed_lines or summary.skipped_lines:
+        print(summary.text())
+    if summary.error:
+        print(f"vllm-ascend-cache warm: {summary.error}", file=sys.stderr)
+    return status
+
+
+class _Run:
+    def __init__(self, args: argparse.Namespace, file: io.BufferedReader, summary: Summary) -> None:
+        self._args, self._file, self._summary = args, file, summary
+        self._lines = read_past_errors(file, MAX_LINE_LENGTH)
+        options = {"cache_priority": args.priority, "cache_ttl": args.ttl}
+        self._options = {name: value for name, value in options.items() if value is not None}
+        # A pipe has none.
+        self._size = os.fstat(file.fileno()).st_size if file.seekable() else 0
+        self._unreadable: TraceError | None = None
+
+    async def send_all(self) -> None:
+        args = self._args
+        async with connect(args.url, args.timeout, args.data_parallel_rank) as client:
+            models = [model.id for model in await client.models()]
+            if args.model and args.model not in models:
+                raise ServerError(f"--model {args.model} is not served; use {' or '.join(models)}")
+            unit = "B" if self._size else "line"
+            with tqdm(desc="Warming", total=self._size, unit=unit, unit_scale=True, leave=False, disable=None) as bar:
+                senders = [asyncio.create_task(self._sender(client, models[0], bar)) for _ in range(args.concurrency)]
+                try:
+                    await asyncio.gather(*senders)
+                finally:
+                    for sender in senders:
+                        sender.cancel()
+                    await asyncio.gather(*senders, return_exceptions=True)
+        if self._unreadable:
+            raise self._unreadable
+
+    async def _sender(self, client: Client, base_model: str, bar: tqdm) -> None:
+        try:
+            for number, fields in self._lines:
+                # The reader closes the file after the last line.
+                position = self._file.tell() if self._size else 0
+                try:
+                    await self._send(client, base_model, number, fields)
+                except (TraceError, RequestError) as error:
+                    cause = str(error).removeprefix(f"line {number}: ")
+                    self._summary.add_failure(number, cause)
+                    bar.write(f"line {number}: {cause}", sys.stderr)
+                bar.set_postfix_str(f"{self._summary.warmed_lines:,} warmed", refresh=False)
+                bar.update(max(0, position - bar.n) if self._size else 1)
+        except TraceError as error:
+            # The requests in flight may finish.
+            self._unreadable = error
+
+    async def _send(self, client: Client, base_model: str, number: int, fields: dict[str, Any] | TraceError) -> None:
+        if isinstance(fields, TraceError):
+            raise fields
+        request = read_request(number, fields)
+        if options_of(request).get("cache_store") == 0:
+            self._summary.skipped_lines += 1
+            return
+        model = self._args.model or request.body.get("model") or base_model
+        for body in warming_bodies(request, model, self._options):
+            self._summary.add_reply(await client.generate(request.path, body))
+        self._summary.warmed_lines += 1

@@ -1,0 +1,274 @@
+"""The upstream names that differ between release lines.
+
+Nothing here has a default: a rename upstream must fail, not change what we do.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from copy import copy
+from functools import cache
+from importlib import import_module
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from vllm_ascend_cache.upstream import versions
+
+if TYPE_CHECKING:
+    import zmq
+    from vllm import SamplingParams
+    from vllm.config import CacheConfig, ModelConfig, ParallelConfig, ReasoningConfig
+    from vllm.distributed.kv_events import ZmqEventPublisher
+    from vllm.distributed.kv_transfer.kv_connector.v1.offloading.scheduler import OffloadingConnectorScheduler
+    from vllm.lora.request import LoRARequest
+    from vllm.v1.core.block_pool import BlockPool
+    from vllm.v1.core.kv_cache_utils import KVCacheBlock
+    from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.core.single_type_kv_cache_manager import SingleTypeKVCacheManager
+    from vllm.v1.request import Request
+    from vllm_ascend._310p.worker_310p import NPUWorker310
+
+
+@cache
+def is_before(line: str) -> bool:
+    """Whether the installed release line is older than `line`."""
+    installed = versions.release_line()
+    assert installed is not None
+    return versions.numbers(installed) < versions.numbers(line)
+
+
+# Configuration.
+
+
+def api_process(config: ParallelConfig) -> tuple[int, int]:
+    """This API server's rank, which is negative in the process that starts them, and how many there are."""
+    return config._api_process_rank, config._api_process_count
+
+
+def supervisor_module() -> str:
+    return f"vllm.entrypoints.{'openai' if is_before('0.30') else 'launchers'}.dp_supervisor"
+
+
+def server_socket_module() -> str:
+    return f"vllm.entrypoints.{'openai.api_server' if is_before('0.30') else 'launchers.launcher'}"
+
+
+def tokens_server() -> ModuleType:
+    """That of /inference/v1/generate."""
+    return import_module(
+        f"vllm.entrypoints.{'serve.disagg' if is_before('0.30') else 'scale_out.token_in_token_out'}.serving"
+    )
+
+
+def chat_renderer() -> type:
+    if is_before("0.30"):
+        return import_module("vllm.entrypoints.serve.render.serving").OpenAIServingRender
+    return import_module("vllm.renderers.online_renderer").OnlineRenderer
+
+
+def offline_mixin() -> type:
+    module = "offline_utils" if is_before("0.35") else "common.offline"
+    return import_module(f"vllm.entrypoints.{module}").OfflineInferenceMixin
+
+
+def takes_media(config: ModelConfig) -> bool:
+    from vllm.multimodal import MULTIMODAL_REGISTRY
+
+    return (
+        MULTIMODAL_REGISTRY.supports_multimodal_inputs(config)
+        if is_before("0.35")
+        else config.supports_multimodal_inputs
+    )
+
+
+def resizes_images_on_the_device(config: ModelConfig) -> bool:
+    return not is_before("0.35") and config.hf_config.model_type in ("qwen3_5", "qwen3_5_moe")
+
+
+def natural_reasoning_end(config: ReasoningConfig) -> list[int]:
+    return config.reasoning_end_token_ids if is_before("0.30") else config.natural_reasoning_end_token_ids
+
+
+def mamba_cache_mode(config: CacheConfig) -> str:
+    return config.mamba_cache_mode if is_before("0.35") else "align"
+
+
+def prefix_match_unit(config: CacheConfig) -> int | None:
+    return None if is_before("0.30") else config.prefix_match_unit
+
+
+def retention_interval(config: CacheConfig) -> int | None:
+    return None if is_before("0.30") else config.prefix_cache_retention_interval
+
+
+def cache_every_state(config: CacheConfig) -> None:
+    """By default, newer lines cache only the states that they choose. We choose, and evict the others first."""
+    if retention_interval(config) == 0 and prefix_match_unit(config) is None:
+        config.prefix_cache_retention_interval = None
+
+
+def calculate_kv_scales(config: CacheConfig) -> bool | None:
+    return config.calculate_kv_scales if is_before("0.30") else None
+
+
+def unusual_media_options(config: ModelConfig) -> dict[str, object]:
+    """Those that only newer lines have, where they differ from what this model gets with no flag."""
+    if is_before("0.30"):
+        return {}
+    media, options = config.multimodal_config, {}
+    if media.mm_device_do_normalize != config._model_info.supports_mm_device_do_normalize:
+        options["mm_device_do_normalize"] = media.mm_device_do_normalize
+    if media.video_pruning_rate and media.video_pruning_method != type(media).video_pruning_method:
+        options["video_pruning_method"] = media.video_pruning_method
+    return options
+
+
+def is_tensorized(adapter: LoRARequest) -> bool:
+    """Its weights are then not those at its path."""
+    return is_before("0.35") and bool(adapter.tensorizer_config_dict)
+
+
+def without_arrays(params: SamplingParams) -> SamplingParams:
+    """A copy without the options that vLLM has yet to check and to turn into arrays."""
+    params = copy(params)
+    if not is_before("0.35"):
+        params.prompt_logprob_token_ids = None
+    return params
+
+
+def trace_decode_token_ids(params: SamplingParams) -> list[int] | None:
+    return None if is_before("0.30") else params.trace_decode_token_ids
+
+
+# The worker.
+
+
+def kv_budget_scale(worker: NPUWorker310) -> float:
+    """From 0.30 on, the worker shrinks its budget where groups of layers cannot share their tensors."""
+    return 1 if is_before("0.30") else worker._scale_kv_cache_memory_for_multi_group(1 << 40) / (1 << 40)
+
+
+def kv_bytes_per_budgeted_byte(worker: NPUWorker310) -> float:
+    """vLLM budgets one tensor for a hybrid model's attention and states. The 310P runners allocate one for each."""
+    scale = kv_budget_scale(worker)
+    return 2 if worker.model_config.is_hybrid and scale == 1 else 1 / scale
+
+
+# The scheduler.
+
+
+def num_request_slots(scheduler: Scheduler) -> int:
+    """0.35 can run fewer requests than it has rows for."""
+    return scheduler.max_num_running_reqs if is_before("0.35") else scheduler.max_num_active_reqs
+
+
+def collects_stats(scheduler: Scheduler) -> bool:
+    return scheduler.log_stats if is_before("0.35") else scheduler.collect_stats
+
+
+def max_admission_blocks(manager: SingleTypeKVCacheManager) -> int | None:
+    """A sliding window's limit for one request."""
+    return manager._max_admission_blocks_per_request if is_before("0.35") else manager.max_admission_blocks_per_request
+
+
+def num_hash_lookahead_tokens(scheduler: Scheduler) -> int:
+    return 0 if is_before("0.35") else scheduler.num_hash_lookahead_tokens
+
+
+def num_dropped_blocks(scheduler: Scheduler) -> int:
+    """With MTP, a hybrid model's lookup on 0.23 gives up the last block that matches."""
+    return int(is_before("0.30") and scheduler.use_eagle)
+
+
+def num_in_flight_tokens(request: Request) -> int:
+    """Those for which vLLM holds earlier blocks back. 0.23 holds none."""
+    return 0 if is_before("0.30") else request.num_in_flight_tokens
+
+
+def keep_shared_prefix_state(request: Request, num_tokens: int) -> None:
+    """From 0.30 on, vLLM looks here for a state that it must neither skip nor demote."""
+    if not is_before("0.30"):
+        request.shared_prefix_boundary = max(request.shared_prefix_boundary, num_tokens)
+
+
+def kind_of_group(group: Any) -> str:
+    """Of a group of layers: "attention" for full attention, "state" for a recurrent one, or its own name."""
+    from vllm.v1 import kv_cache_interface as specs
+    from vllm.v1.core import single_type_kv_cache_manager as managers
+
+    if is_before("0.35"):
+        kind, attention, state = type(group.kv_cache_spec), specs.FullAttentionSpec, specs.MambaSpec
+    else:
+        kind, attention, state = group.manager_cls, managers.FullAttentionManager, managers.MambaManager
+    return "attention" if kind is attention else "state" if issubclass(kind, state) else kind.__name__
+
+
+def is_hashed_beyond(block: KVCacheBlock, num_tokens: int) -> bool:
+    """For a cached block that ends after `num_tokens`. From 0.30 on, its hash can cover just its start."""
+    return is_before("0.30") or block.block_hash_num_tokens > num_tokens
+
+
+def skips_external_kv(request: Request) -> bool:
+    """True with prompt logprobs, for one."""
+    return request.skip_reading_prefix_cache if is_before("0.35") else request.skip_reading_external_kv
+
+
+def field_that_skips_caches() -> tuple[str, object]:
+    """A request's attribute, and the value with which it reads neither the device's cache nor the tiers."""
+    return ("skip_reading_prefix_cache", True) if is_before("0.35") else ("prefix_cache_hit_limit", 0)
+
+
+def stop_reading_prefix_cache(request: Request) -> None:
+    setattr(request, *field_that_skips_caches())
+
+
+def device_lookups() -> tuple[str, ...]:
+    """The methods of a KV cache manager that find a request's hit."""
+    return (
+        ("get_computed_blocks",) if is_before("0.30") else ("get_computed_blocks", "get_computed_blocks_for_connector")
+    )
+
+
+def forget_restore(scheduler: Scheduler, request: Request) -> None:
+    """Undo what the scheduler noted when it gave this request blocks to load into."""
+    scheduler._inflight_prefills.discard(request)
+    if not is_before("0.35"):
+        scheduler._unreserve_parked(request)
+        scheduler._set_kv_fetch_stage(request, None)
+        scheduler._kv_transfer_req_ids.discard(request.request_id)
+        scheduler.kv_holding_waiting.remove_request(request)
+        scheduler.waiting.prepend_request(request)
+
+
+def offered_states(step: SchedulerOutput) -> dict[str, list[tuple[int, int, int]]]:
+    """By request id, the group, block and number of tokens of each state to store. 0.23 finds them by position."""
+    return {} if is_before("0.30") else step.kv_connector_block_state.boundary_state_offloads
+
+
+def transfer_jobs(scheduler: OffloadingConnectorScheduler) -> Collection[int]:
+    """The ids of the loads and stores that some rank has yet to finish."""
+    return scheduler._jobs if is_before("0.35") else scheduler._job_statuses
+
+
+# KV events.
+
+
+def event_socket(publisher: ZmqEventPublisher) -> tuple[zmq.Socket, str]:
+    """With its endpoint, which differs for each data-parallel engine."""
+    return publisher._pub, publisher._endpoint
+
+
+def event_fields_of_request(request: Request) -> dict[str, object]:
+    return {} if is_before("0.30") else {"session_id": request.session_id}
+
+
+def event_fields_of_block(pool: BlockPool, request: Request, start: int, end: int) -> dict[str, object]:
+    """What vLLM's own `BlockStored` lists for the block with these tokens."""
+    from vllm.v1.core import block_pool
+
+    if is_before("0.35"):
+        return {"extra_keys": block_pool.generate_block_hash_extra_keys(request, start, end, 0)[0]}
+    keys = block_pool.to_event_extra_keys([pool.generate_event_extra_keys(request, start, end, 0)[0]])[0]
+    lookahead = pool.get_lookahead_token_ids(request, end)
+    return {"extra_keys": keys} | ({"lookahead_token_ids": lookahead} if pool.num_hash_lookahead_tokens else {})

@@ -1,0 +1,51 @@
+"""What we put into a `VllmConfig`, for its other processes to find."""
+
+import logging
+import weakref
+from contextlib import AbstractContextManager, suppress
+from typing import TYPE_CHECKING
+
+from vllm_ascend_cache.common.shared_memory import Address
+from vllm_ascend_cache.common.weight_versions import WeightVersions
+from vllm_ascend_cache.upstream.patches import overridden
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+logger = logging.getLogger("vllm.ascend_cache")
+
+CONNECTOR = "AscendCacheConnector"
+# An attribute of the observability config, which is pickled to every process and is part of no cache's hash.
+_WEIGHT_VERSIONS = "ascend_cache_weight_versions"
+
+
+def has_our_connector(config: "VllmConfig") -> bool:
+    return config.kv_transfer_config is not None and config.kv_transfer_config.kv_connector == CONNECTOR
+
+
+def hiding_our_connector(config: "VllmConfig") -> AbstractContextManager[None]:
+    """Within this, `config` shows any connector but ours."""
+    return overridden(config, "kv_transfer_config", None if has_our_connector(config) else config.kv_transfer_config)
+
+
+def share_weight_versions(config: "VllmConfig") -> None:
+    """Call in the process that starts the engine. They last as long as `config`."""
+    if weight_versions_address(config):
+        return
+    try:
+        versions = WeightVersions.create(config.parallel_config.data_parallel_size)
+    except OSError as error:  # Some sandboxes refuse memfd_create.
+        logger.warning("A weight reload will not empty the caches, for lack of anonymous shared memory: %s", error)
+        return
+    setattr(config.observability_config, _WEIGHT_VERSIONS, versions.address)
+    weakref.finalize(config.observability_config, id, versions)
+
+
+def weight_versions_address(config: "VllmConfig") -> Address | None:
+    return getattr(config.observability_config, _WEIGHT_VERSIONS, None)
+
+
+def weight_versions(config: "VllmConfig") -> WeightVersions:
+    with suppress(OSError):  # This process is on another host than the first rank.
+        return WeightVersions(weight_versions_address(config), config.parallel_config.data_parallel_index)
+    return WeightVersions(None)

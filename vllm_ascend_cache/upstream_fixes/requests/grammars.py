@@ -1,0 +1,62 @@
+"""On 0.23, a grammar that the engine cannot compile ends the engine. Here it ends only its request, as on later lines.
+
+The front end parses each grammar first, but does not compile it.
+"""
+
+import logging
+from typing import Any
+
+import torch
+from typing_extensions import override
+from vllm.v1.request import Request
+from vllm.v1.structured_output import StructuredOutputManager
+from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
+
+from vllm_ascend_cache.upstream import patches
+
+logger = logging.getLogger("vllm.ascend_cache")
+
+
+def install() -> None:
+    """In the engine's process."""
+    patches.wrap(StructuredOutputManager, "_create_grammar", _failing_alone)
+
+
+def _failing_alone(create: patches.Function) -> patches.Function:
+    def create_grammar(manager: StructuredOutputManager, request: Request) -> Any:
+        try:
+            return create(manager, request)
+        except Exception as error:
+            logger.warning("Request %r fails, since its grammar does not compile: %.300r", request.request_id, error)
+            return _RejectingGrammar()
+
+    return create_grammar
+
+
+@patches.checked
+class _RejectingGrammar(StructuredOutputGrammar):
+    """The scheduler ends a request with an error when its grammar rejects a token."""
+
+    @override
+    def accept_tokens(self, request_id: str, tokens: list[int]) -> bool:
+        return False
+
+    @override
+    def validate_tokens(self, tokens: list[int]) -> list[int]:
+        return []
+
+    @override
+    def is_terminated(self) -> bool:
+        return True
+
+    @override
+    def fill_bitmask(self, bitmask: torch.Tensor, batch_index: int) -> None:
+        bitmask[batch_index].fill_(-1)
+
+    @override
+    def rollback(self, num_tokens: int) -> None:
+        """It has accepted none."""
+
+    @override
+    def reset(self) -> None:
+        """It has no state."""

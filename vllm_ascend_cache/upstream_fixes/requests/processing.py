@@ -1,0 +1,24 @@
+"""Refuses the `mm_processor_kwargs` that would have the API server enlarge an image until it runs out of memory."""
+
+import math
+from collections.abc import Mapping
+
+from vllm.config import ModelConfig
+
+from vllm_ascend_cache.upstream_fixes.requests.refusal import Refusal
+
+# Four times what Qwen3-VL packs into a token.
+_MOST_PIXELS_A_TOKEN = 64 * 64
+
+
+def check(options: object, model: ModelConfig) -> None:
+    pixels = model.max_model_len * _MOST_PIXELS_A_TOKEN
+    limits = dict.fromkeys(("min_pixels", "shortest_edge"), pixels)
+    limits |= dict.fromkeys(("height", "width"), math.isqrt(pixels))
+    limits |= {"patch_size": 128, "merge_size": 16, "temporal_patch_size": 16}
+    pending = [options]
+    while pending:
+        for name, value in level.items() if isinstance(level := pending.pop(), Mapping) else ():
+            if isinstance(value, int | float) and value > limits.get(name, math.inf):
+                raise Refusal.of("mm_processor_kwargs", f"must not set {name} above {limits[name]}; got {value}")
+            pending.append(value)

@@ -1,0 +1,120 @@
+"""Makes the process that has started an engine wait for its flush."""
+
+import functools
+import sys
+import weakref
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from vllm_ascend_cache import settings
+from vllm_ascend_cache.kv_offload import tier_specs
+from vllm_ascend_cache.upstream import compat, patches
+from vllm_ascend_cache.upstream_fixes.shutdown import port
+from vllm_ascend_cache.upstream_fixes.shutdown.timeouts import has_flush, seconds_to_live
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.engine.async_llm import AsyncLLM
+    from vllm.v1.engine.core_client import BackgroundResources
+    from vllm.v1.engine.utils import CoreEngineProcManager
+
+# --shutdown-timeout, for each manager of engines that have a disk or a store.
+_timeouts: "weakref.WeakKeyDictionary[CoreEngineProcManager, float]" = weakref.WeakKeyDictionary()
+
+
+def wait_for_engines(config: "VllmConfig") -> None:
+    """For a process that may go on to start engines."""
+    if has_flush(config):
+        _install()
+        port.close_unused_sockets()
+
+
+def wait_for_supervised_servers() -> None:
+    """The supervisor of --data-parallel-multi-port-external-lb builds no configuration. `vllm serve` imports it."""
+    if module := sys.modules.get(compat.supervisor_module()):
+        patches.wrap(module.DPSupervisor, "_shutdown_children", _supervising)
+
+
+@functools.cache
+def _install() -> None:
+    from vllm.v1.engine import utils
+    from vllm.v1.engine.async_llm import AsyncLLM
+    from vllm.v1.engine.core_client import BackgroundResources
+
+    patches.wrap(utils.CoreEngineProcManager, "__init__", _waiting_at_exit)
+    patches.wrap(utils.CoreEngineProcManager, "shutdown", _waiting)
+    patches.wrap(BackgroundResources, "__call__", _stopping_engines_first)
+    if not compat.is_before("0.35"):
+        patches.wrap(utils, "wait_for_engine_startup", _not_waiting_for_a_start)
+    errored = patches.replace(AsyncLLM, "errored", property(lambda llm: errored.fget(llm) or _is_only_flushing(llm)))
+
+
+def _is_only_flushing(llm: "AsyncLLM") -> bool:
+    """From 0.30 on, the port stays open until the engine has gone. A router must see that it serves no more."""
+    manager = llm.engine_core.resources.engine_manager
+    return manager in _timeouts and not _timeouts[manager] and manager.manager_stopped.is_set()
+
+
+def _waiting_at_exit(init: Callable[..., None]) -> Callable[..., None]:
+    def __init__(manager: "CoreEngineProcManager", *args: Any, vllm_config: "VllmConfig", **kwargs: Any) -> None:
+        init(manager, *args, vllm_config=vllm_config, **kwargs)
+        if not has_flush(vllm_config):
+            return
+        _timeouts[manager] = vllm_config.shutdown_timeout
+        if finalizer := manager._finalizer.detach():
+            _, stop, arguments, _ = finalizer
+            seconds = seconds_to_live(vllm_config.shutdown_timeout)
+            manager._finalizer = weakref.finalize(manager, stop, *arguments, timeout=seconds)
+
+    return __init__
+
+
+def _waiting(stop: Callable[..., None]) -> Callable[..., None]:
+    def shutdown(manager: "CoreEngineProcManager", timeout: float | None = None) -> None:
+        # With a positive --shutdown-timeout, 0 means that it has been used up.
+        if manager in _timeouts and (timeout is None or timeout == _timeouts[manager] == 0):
+            timeout = seconds_to_live(_timeouts[manager])
+        stop(manager, timeout)
+
+    return shutdown
+
+
+def _stopping_engines_first(clean_up: Callable[..., None]) -> Callable[..., None]:
+    """From 0.30 on, an `LLM` that is deleted passes a default of 5 s, which would pass for the user's timeout."""
+
+    def __call__(resources: "BackgroundResources") -> None:
+        if resources.engine_manager in _timeouts:
+            resources.engine_dead = True
+            resources.engine_manager.shutdown()
+        clean_up(resources)
+
+    return __call__
+
+
+def _not_waiting_for_a_start(wait: Callable[..., None]) -> Callable[..., None]:
+    """On 0.35, an engine that is told to stop first finishes loading its model. It has no blocks to wait for."""
+
+    def wait_for_engine_startup(*args: Any) -> None:
+        try:
+            wait(*args)
+        except BaseException:
+            if (manager := args[-1].engine_manager) in _timeouts:
+                del _timeouts[manager]
+                manager.shutdown()
+            raise
+
+    return wait_for_engine_startup
+
+
+def _supervising(stop: Callable[[Any], Awaitable[None]]) -> Callable[[Any], Awaitable[None]]:
+    async def shutdown_children(supervisor: Any) -> None:
+        seconds = supervisor.args.shutdown_timeout
+        # A wrong setting is what has stopped the servers, and they have reported it.
+        with suppress(settings.SettingError):
+            if settings.current().enable and tier_specs.names(settings.current()):
+                seconds = seconds_to_live(seconds)
+        with patches.overridden(supervisor.args, "shutdown_timeout", seconds):
+            await stop(supervisor)
+
+    return shutdown_children
