@@ -12,7 +12,7 @@ setup(
     license="Apache-2.0",
     python_requires=">=3.10",
     packages=find_packages(include=["vllm_ascend_cache*"]),
-    # vLLM brings all of these, so an install into its image changes nothing else.
+    # vLLM brings all of these but xxhash, so an install into its image changes no package that is there.
     install_requires=[
         "aiohttp>=3.10",
         "blake3",
@@ -26,11 +26,11 @@ setup(
         "rich",
         "tqdm",
         "typing-extensions>=4.5",
+        "xxhash>=2",
     ],
     # vLLM and vllm-ascend pin different versions of torch, so pip must never be asked to resolve them.
     extras_require={
         "ascend": ["torch", "torch-npu", "vllm", "vllm-ascend"],
-        "fast": ["xxhash>=2"],
         "plot": ["matplotlib"],
         "valkey": ["valkey[libvalkey]>=6.1.1,<7"],
     },

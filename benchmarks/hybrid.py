@@ -17,9 +17,9 @@ from rigs.simulation.engine import SimulatedEngine
 from rigs.simulation.runtime import SimulatedRuntime
 from rigs.simulation.storage import SimulatedStorage
 from vllm_ascend_cache.kv_offload.tier_specs import DISK, TierSpec
-from vllm_ascend_cache.trace.block_cache import Shape
-from vllm_ascend_cache.trace.deployment import Deployment, replay_deployment
-from vllm_ascend_cache.trace.reader import Trace
+from vllm_ascend_cache.tools.replay.caches.block_cache import Shape
+from vllm_ascend_cache.tools.replay.caches.deployment import Deployment, replay_deployment
+from vllm_ascend_cache.tools.replay.reader import Trace
 
 LONG_PROMPT = 32_768
 MAX_WRITTEN = 1.5

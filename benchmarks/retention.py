@@ -14,8 +14,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from rigs.traffic import TRAFFIC, generate
-from vllm_ascend_cache.trace.reader import Trace, read_trace
-from vllm_ascend_cache.trace.replay import Prompts, replay
+from vllm_ascend_cache.tools.replay.caches.dense import Prompts, replay
+from vllm_ascend_cache.tools.replay.reader import Trace, read_trace
 
 SIZES = (500, 1_000, 2_000, 5_000, 10_000, 20_000, 50_000)
 MIN_GAINS = {2_000: 1.8, 5_000: 1.3, 10_000: 1.05}

@@ -17,8 +17,8 @@ from pathlib import Path
 
 from benchmarks.retention import hits, print_header, print_row
 from rigs.traffic import BREAK_LENGTH, Source, coding_agents
-from vllm_ascend_cache.trace.reader import read_trace
-from vllm_ascend_cache.trace.replay import Prompts
+from vllm_ascend_cache.tools.replay.caches.dense import Prompts
+from vllm_ascend_cache.tools.replay.reader import read_trace
 
 MIN_GAIN = 1.1
 # Users, blocks in a first prompt, the spread of a user's pauses, and the chance of a long break.

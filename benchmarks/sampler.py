@@ -11,13 +11,13 @@ import timeit
 import torch
 from torch_npu import simulation
 
-from vllm_ascend_cache.adapters.sampler_bench import Samplers
 from vllm_ascend_cache.sampling.generators import GeneratorCache
 from vllm_ascend_cache.sampling.race import VocabPartition
 from vllm_ascend_cache.sampling.rows import Options, Row
 from vllm_ascend_cache.tools.bench import DEFAULT_MODEL
 from vllm_ascend_cache.tools.bench.logits import model_logits, resized
 from vllm_ascend_cache.tools.bench.sampler import FILTERS, quickest_ms
+from vllm_ascend_cache.tools.bench.samplers import Samplers
 
 BATCH, VOCAB = 32, 151_936
 

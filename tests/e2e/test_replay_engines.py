@@ -15,9 +15,9 @@ from rigs.scheduler import NUM_STATE_GROUPS, Rig
 from rigs.simulation.engine import BLOCK, SimulatedEngine
 from rigs.simulation.runtime import SimulatedRuntime
 from vllm_ascend_cache.adapters.keys.hash_seed import share_hash_seed
+from vllm_ascend_cache.tools.replay.caches.block_cache import Shape
+from vllm_ascend_cache.tools.replay.caches.deployment import Deployment, replay_deployment
 from vllm_ascend_cache.tools.replay.inputs import read_inputs
-from vllm_ascend_cache.trace.block_cache import Shape
-from vllm_ascend_cache.trace.deployment import Deployment, replay_deployment
 
 
 @pytest.fixture(autouse=True)

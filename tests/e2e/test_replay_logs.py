@@ -13,9 +13,9 @@ from rigs import harness
 from rigs.commands import run_in_process
 from rigs.harness import REAL_MODEL
 from rigs.recording import replayed
-from vllm_ascend_cache.trace.json_lines import TraceError
-from vllm_ascend_cache.trace.request_log import read_requests
-from vllm_ascend_cache.trace.tokenizing import LogTokenizer
+from vllm_ascend_cache.tools.json_lines import TraceError
+from vllm_ascend_cache.tools.replay.tokenizing import LogTokenizer
+from vllm_ascend_cache.tools.request_log import read_requests
 
 RULES = "Answer in few words, and name your source. " * 30
 FIRST = [{"role": "system", "content": RULES}, {"role": "user", "content": "缓存是什么? " * 15}]

@@ -1,1 +1,1 @@
-"""Request traces: recording, reading and replaying them."""
+"""Records an engine's requests as a trace, for `vllm-ascend-cache replay`."""

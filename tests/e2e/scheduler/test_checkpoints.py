@@ -13,9 +13,9 @@ from rigs.traffic import Source, chats, coding_agents, shared_documents
 from tests.e2e.scheduler.support import CheckedRig, flood, prompt, stats
 from vllm_ascend_cache.kv_offload.layout import group_of
 from vllm_ascend_cache.kv_offload.tier_specs import DISK, TierSpec
-from vllm_ascend_cache.trace.block_cache import Shape
-from vllm_ascend_cache.trace.deployment import Deployment, replay_deployment
-from vllm_ascend_cache.trace.reader import Trace
+from vllm_ascend_cache.tools.replay.caches.block_cache import Shape
+from vllm_ascend_cache.tools.replay.caches.deployment import Deployment, replay_deployment
+from vllm_ascend_cache.tools.replay.reader import Trace
 
 PINNED = {"cache_priority": 80}
 MODES = {

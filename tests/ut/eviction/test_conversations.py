@@ -9,7 +9,7 @@ from rigs.traffic import Source, coding_agents
 from vllm_ascend_cache.eviction import RetentionPolicy
 from vllm_ascend_cache.eviction.checkpoints import CheckpointRule, end_of_chunk
 from vllm_ascend_cache.eviction.reuse import ReuseModel
-from vllm_ascend_cache.trace.replay import replay
+from vllm_ascend_cache.tools.replay.caches.dense import replay
 
 _ids = itertools.count()
 

@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pytest
 
 from vllm_ascend_cache import settings
+from vllm_ascend_cache.tools.replay.caches.dense import replay
+from vllm_ascend_cache.tools.replay.reader import read_trace
 from vllm_ascend_cache.trace import recorder
-from vllm_ascend_cache.trace.reader import read_trace
 from vllm_ascend_cache.trace.recorder import TraceRecorder
-from vllm_ascend_cache.trace.replay import replay
 
 
 @pytest.fixture

@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vllm_ascend_cache.adapters import diagnosis
 from vllm_ascend_cache.eviction import RetentionPolicy
 from vllm_ascend_cache.kv_offload import tier_specs
 from vllm_ascend_cache.kv_offload.io.readers import NUM_READERS
@@ -27,6 +26,7 @@ from vllm_ascend_cache.settings import Settings
 from vllm_ascend_cache.storage.base import StorageBackend
 from vllm_ascend_cache.storage.disk.store import DiskStore
 from vllm_ascend_cache.storage.format import StorageKey
+from vllm_ascend_cache.tools import diagnosis
 from vllm_ascend_cache.tools.bench.page_cache import drop_page_cache
 from vllm_ascend_cache.tools.geometry import BLOCK_BYTES, LAYOUT, attention
 from vllm_ascend_cache.tools.table import table
@@ -172,7 +172,7 @@ class _Restorer:
             self._tiers.poll()
         if len(request.held) < len(self._hashes):
             raise OSError(f"only {len(request.held)} of {len(self._hashes)} blocks could be read back")
-        request.bar()
+        request.disable()
 
 
 def _filled_region(num_blocks: int) -> Region:

@@ -1,7 +1,12 @@
 """Logits to time a sampler on. The cost of top-p depends on their shape, so they come from a real model."""
 
+from collections.abc import Callable
+
 import torch
 import transformers
+
+# A sampler's step from logits to tokens, with a seed for every row.
+Call = Callable[[torch.Tensor], torch.Tensor]
 
 TEXT = """The ferry left at six, and by then the fog had already swallowed the far shore. Marta counted the crates \
 twice, wrote the number on her wrist, and went below to ask the engineer why the deck was warm.

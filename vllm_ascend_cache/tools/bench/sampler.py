@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 from tqdm import tqdm
 
-from vllm_ascend_cache.adapters.sampler_bench import Call, Samplers
 from vllm_ascend_cache.sampling.rows import Options
-from vllm_ascend_cache.tools.bench.logits import flat_logits, resized
+from vllm_ascend_cache.tools.bench.logits import Call, flat_logits, resized
+from vllm_ascend_cache.tools.bench.samplers import Samplers
 from vllm_ascend_cache.tools.table import table
 
 FILTERS = {

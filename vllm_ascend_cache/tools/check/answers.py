@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from vllm_ascend_cache.tools.client import Client, RequestError
-from vllm_ascend_cache.trace.request_log import COMPLETIONS
+from vllm_ascend_cache.tools.request_log import COMPLETIONS
 
 DEVICE = "device"
 # The most that vLLM allows by default.

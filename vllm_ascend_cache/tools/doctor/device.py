@@ -9,7 +9,6 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from vllm_ascend_cache.adapters import diagnosis
 from vllm_ascend_cache.kv_offload.worker.self_test import self_test
 from vllm_ascend_cache.sampling.bitmasks import pack
 from vllm_ascend_cache.sampling.core import SamplerCore
@@ -17,7 +16,7 @@ from vllm_ascend_cache.sampling.drafts import verify
 from vllm_ascend_cache.sampling.logprobs import prompt_logprobs
 from vllm_ascend_cache.sampling.rows import SATURATED, Options, Row
 from vllm_ascend_cache.settings import variable
-from vllm_ascend_cache.tools import geometry
+from vllm_ascend_cache.tools import diagnosis, geometry
 from vllm_ascend_cache.tools.doctor.host import DEVICE_CHECKS
 from vllm_ascend_cache.tools.finding import Finding
 

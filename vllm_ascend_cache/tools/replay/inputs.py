@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, NamedTuple
 from tqdm import tqdm
 
 from vllm_ascend_cache.settings import variable
+from vllm_ascend_cache.tools.json_lines import MAX_TEXT_LENGTH, TraceError, read_lines
 from vllm_ascend_cache.tools.replay.model import BLOCK_STEP
+from vllm_ascend_cache.tools.replay.reader import Trace, TraceReader
 from vllm_ascend_cache.tools.replay.refusal import Refusal
-from vllm_ascend_cache.trace.json_lines import MAX_TEXT_LENGTH, TraceError, read_lines
-from vllm_ascend_cache.trace.reader import Trace, TraceReader
-from vllm_ascend_cache.trace.request_log import is_request, read_requests
-from vllm_ascend_cache.trace.tokenizing import LogTokenizer
+from vllm_ascend_cache.tools.replay.tokenizing import LogTokenizer
+from vllm_ascend_cache.tools.request_log import is_request, read_requests
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

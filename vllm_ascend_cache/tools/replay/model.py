@@ -6,7 +6,7 @@ from typing import Annotated, NamedTuple
 
 import msgspec
 
-from vllm_ascend_cache.trace.block_cache import Shape
+from vllm_ascend_cache.tools.replay.caches.block_cache import Shape
 
 # The 310P keeps KV in fp16, in blocks of a multiple of 128 tokens.
 _VALUE_BYTES = 2

@@ -11,10 +11,10 @@ import msgspec
 
 from vllm_ascend_cache.tools.replay.inputs import name_of, read_inputs
 from vllm_ascend_cache.tools.replay.model import ASSUMED_TFLOPS, ModelCost, ModelError, model_cost
+from vllm_ascend_cache.tools.replay.reader import Trace
 from vllm_ascend_cache.tools.replay.refusal import Refusal, watching_memory
 from vllm_ascend_cache.tools.replay.report import PLOT_SUFFIXES, Result, as_table, plot
 from vllm_ascend_cache.tools.replay.sweep import NUM_DEFAULT_SIZES, STAGING_GIB, measure
-from vllm_ascend_cache.trace.reader import Trace
 
 MAX_SIZES = 64
 _OUT_OF_MEMORY = "out of memory; replay a part of the trace, or fewer replicas and smaller sizes, or allow more RAM"

@@ -8,12 +8,12 @@ from typing import NamedTuple
 from tqdm import tqdm
 
 from vllm_ascend_cache.tools.replay import ROUTES
+from vllm_ascend_cache.tools.replay.caches.block_cache import Shape
+from vllm_ascend_cache.tools.replay.caches.deployment import Deployment, replay_deployment, replay_optimal
 from vllm_ascend_cache.tools.replay.model import ModelCost
+from vllm_ascend_cache.tools.replay.reader import Trace
 from vllm_ascend_cache.tools.replay.refusal import Refusal
 from vllm_ascend_cache.tools.replay.report import Result
-from vllm_ascend_cache.trace.block_cache import Shape
-from vllm_ascend_cache.trace.deployment import Deployment, replay_deployment, replay_optimal
-from vllm_ascend_cache.trace.reader import Trace
 
 NUM_DEFAULT_SIZES = 6
 # The most that a server takes, to stage a disk's blocks, when it is given no host tier.

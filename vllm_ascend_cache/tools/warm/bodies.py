@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from vllm_ascend_cache.trace.json_lines import TraceError
-from vllm_ascend_cache.trace.request_log import COMPLETIONS, LoggedRequest
+from vllm_ascend_cache.tools.json_lines import TraceError
+from vllm_ascend_cache.tools.request_log import COMPLETIONS, LoggedRequest
 
 # None of these changes the prompt's tokens.
 _DROPPED = frozenset(

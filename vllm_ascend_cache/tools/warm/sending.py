@@ -14,10 +14,10 @@ from typing import Any
 from tqdm import tqdm
 
 from vllm_ascend_cache.tools.client import Client, RequestError, ServerError, connect
+from vllm_ascend_cache.tools.json_lines import TraceError, read_past_errors
+from vllm_ascend_cache.tools.request_log import read_request
 from vllm_ascend_cache.tools.warm.bodies import options_of, warming_bodies
 from vllm_ascend_cache.tools.warm.summary import Summary
-from vllm_ascend_cache.trace.json_lines import TraceError, read_past_errors
-from vllm_ascend_cache.trace.request_log import read_request
 
 # A request can hold images.
 MAX_LINE_LENGTH = 64 << 20

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from itertools import starmap
 from typing import Any, Literal, NamedTuple
 
-from vllm_ascend_cache.trace.json_lines import Line, TraceError
+from vllm_ascend_cache.tools.json_lines import Line, TraceError
 
 CHAT: Literal["/v1/chat/completions"] = "/v1/chat/completions"
 COMPLETIONS: Literal["/v1/completions"] = "/v1/completions"

@@ -5,10 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from vllm_ascend_cache.trace import json_lines, reader
-from vllm_ascend_cache.trace.json_lines import TraceError, read_lines
-from vllm_ascend_cache.trace.reader import TraceReader, read_trace
-from vllm_ascend_cache.trace.replay import replay
+from vllm_ascend_cache.tools import json_lines
+from vllm_ascend_cache.tools.json_lines import TraceError, read_lines
+from vllm_ascend_cache.tools.replay import reader
+from vllm_ascend_cache.tools.replay.caches.dense import replay
+from vllm_ascend_cache.tools.replay.reader import TraceReader, read_trace
 
 
 def line(input_length, hash_ids, **others):
@@ -112,7 +113,7 @@ def test_reading_stops_at_a_limit(monkeypatch, limit, value):
 
 
 def test_trace_that_the_first_release_recorded_still_opens():
-    trace = read((Path(__file__).parents[1] / "fixtures/trace-v1.jsonl").read_bytes())
+    trace = read((Path(__file__).parents[2] / "fixtures/trace-v1.jsonl").read_bytes())
     assert (trace.block_size, trace.input_lengths) == (128, [300, 256, 400])
     assert list(replay(trace.prompts, "lru", 10)) == [0, 1, 2]
 

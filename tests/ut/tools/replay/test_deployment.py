@@ -3,13 +3,13 @@
 import pytest
 
 from rigs.traffic import generate
-from vllm_ascend_cache.kv_offload.scheduler import passing_states
-from vllm_ascend_cache.trace import tiers
-from vllm_ascend_cache.trace.block_cache import Shape
-from vllm_ascend_cache.trace.deployment import Deployment, replay_deployment, replay_optimal
-from vllm_ascend_cache.trace.reader import Trace
-from vllm_ascend_cache.trace.replay import replay
-from vllm_ascend_cache.trace.routing import Router
+from vllm_ascend_cache.kv_offload.scheduler import transient_states
+from vllm_ascend_cache.tools.replay.caches import tiers
+from vllm_ascend_cache.tools.replay.caches.block_cache import Shape
+from vllm_ascend_cache.tools.replay.caches.dense import replay
+from vllm_ascend_cache.tools.replay.caches.deployment import Deployment, replay_deployment, replay_optimal
+from vllm_ascend_cache.tools.replay.caches.routing import Router
+from vllm_ascend_cache.tools.replay.reader import Trace
 
 DENSE, HYBRID = Shape(2), Shape(2, 3)
 A, B, C = ([*range(start, start + 4)] for start in (10, 20, 30))
@@ -83,7 +83,7 @@ def test_hybrid_state_is_kept_where_a_prompt_leaves_what_the_disk_has():
 
 @pytest.mark.parametrize(("num_shared", "expected"), [(17, 0), (30, 18), (37, 36)])
 def test_few_passing_states_reach_the_disk(num_shared, expected):
-    assert tiers.PASSING_STATE_SPACING == passing_states._SPACING
+    assert tiers.PASSING_STATE_SPACING == transient_states._SPACING
     long = list(range(40))
     deployment = Deployment(HYBRID, 200, 200, 200, num_replicas=2, chunk_size=2)
     assert hits([long, [*long[:num_shared], 99]], deployment)[-1] == (0, 0, expected)

@@ -2,11 +2,11 @@
 
 import pytest
 
-from vllm_ascend_cache.trace.json_lines import TraceError
-from vllm_ascend_cache.trace.reader import TraceReader
-from vllm_ascend_cache.trace.replay import replay
-from vllm_ascend_cache.trace.request_log import read_requests
-from vllm_ascend_cache.trace.tokenizing import LogTokenizer
+from vllm_ascend_cache.tools.json_lines import TraceError
+from vllm_ascend_cache.tools.replay.caches.dense import replay
+from vllm_ascend_cache.tools.replay.reader import TraceReader
+from vllm_ascend_cache.tools.replay.tokenizing import LogTokenizer
+from vllm_ascend_cache.tools.request_log import read_requests
 
 
 def hits(*lines):

@@ -5,12 +5,12 @@ from functools import partial
 from typing import NamedTuple
 
 from vllm_ascend_cache.eviction import RetentionPolicy
-from vllm_ascend_cache.trace.block_cache import Shape, num_leading
-from vllm_ascend_cache.trace.hybrid import HybridPool, States
-from vllm_ascend_cache.trace.reader import Trace
-from vllm_ascend_cache.trace.replay import DensePool, replay
-from vllm_ascend_cache.trace.routing import Router
-from vllm_ascend_cache.trace.tiers import Disk, Restored, Tiers
+from vllm_ascend_cache.tools.replay.caches.block_cache import Shape, num_leading
+from vllm_ascend_cache.tools.replay.caches.dense import DensePool, replay
+from vllm_ascend_cache.tools.replay.caches.hybrid import HybridPool, States
+from vllm_ascend_cache.tools.replay.caches.routing import Router
+from vllm_ascend_cache.tools.replay.caches.tiers import Disk, Restored, Tiers
+from vllm_ascend_cache.tools.replay.reader import Trace
 
 
 class Deployment(NamedTuple):

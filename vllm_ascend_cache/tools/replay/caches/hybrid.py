@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 
 from vllm_ascend_cache.eviction import RetentionPolicy
 from vllm_ascend_cache.eviction.checkpoints import CheckpointRule, end_of_chunk
-from vllm_ascend_cache.trace.block_cache import BlockCache, Shape, num_leading
+from vllm_ascend_cache.tools.replay.caches.block_cache import BlockCache, Shape, num_leading
 
 # The positions at which a request has a state, in order, and whether each is a checkpoint.
 States = dict[int, bool]

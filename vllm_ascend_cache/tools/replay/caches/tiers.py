@@ -5,8 +5,8 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from vllm_ascend_cache.eviction import RetentionPolicy
-from vllm_ascend_cache.trace.block_cache import BlockCache, Shape, num_leading
-from vllm_ascend_cache.trace.hybrid import States
+from vllm_ascend_cache.tools.replay.caches.block_cache import BlockCache, Shape, num_leading
+from vllm_ascend_cache.tools.replay.caches.hybrid import States
 
 # As in the server: a passing state goes to the disk once this many times its bytes of attention have gone without one.
 PASSING_STATE_SPACING = 6

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from vllm_ascend_cache.trace.json_lines import Line, TraceError, convert
-from vllm_ascend_cache.trace.request_log import CHAT, LoggedRequest
+from vllm_ascend_cache.tools.json_lines import Line, TraceError, convert
+from vllm_ascend_cache.tools.request_log import CHAT, LoggedRequest
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -1,4 +1,4 @@
-"""The inputs that this line's runner gives a sampler."""
+"""The inputs that the model runner of 0.23 and 0.30 gives a sampler."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -9,9 +9,9 @@ from vllm.config import VllmConfig
 from vllm.v1.sample.logits_processor import LogitsProcessors
 from vllm.v1.sample.metadata import SamplingMetadata
 
-from vllm_ascend_cache.adapters.sampler_bench import Call
 from vllm_ascend_cache.adapters.worker.sampling import Sampling
 from vllm_ascend_cache.sampling.core import SamplerCore
+from vllm_ascend_cache.tools.bench.logits import Call
 
 
 @cache

@@ -1,4 +1,4 @@
-"""The inputs that this line's runner gives a sampler."""
+"""The inputs that the model runner of 0.35 gives a sampler."""
 
 from collections.abc import Sequence
 from types import SimpleNamespace
@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from vllm import SamplingParams
 
-from vllm_ascend_cache.adapters.sampler_bench import Call
 from vllm_ascend_cache.adapters.v0_35.sampler import Ascend310PSampler, Sampler
 from vllm_ascend_cache.sampling.core import SamplerCore
+from vllm_ascend_cache.tools.bench.logits import Call
 
 
 def calls(core: SamplerCore, requests: Sequence[SamplingParams], vocab: int, device: torch.device) -> tuple[Call, Call]:

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import pytest
 
-from tests.ut.tools.test_replay import results
+from tests.ut.tools.replay.test_command import results
 from vllm_ascend_cache.common import host_memory
 from vllm_ascend_cache.tools import replay as arguments
 from vllm_ascend_cache.tools.main import main
 from vllm_ascend_cache.tools.replay import sweep
-from vllm_ascend_cache.trace import routing
+from vllm_ascend_cache.tools.replay.caches import routing
 
 
 @pytest.fixture

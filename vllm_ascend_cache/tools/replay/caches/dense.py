@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
 
 from vllm_ascend_cache.eviction import RetentionPolicy
-from vllm_ascend_cache.trace.block_cache import BlockCache, Evicting, num_leading
+from vllm_ascend_cache.tools.replay.caches.block_cache import BlockCache, Evicting, num_leading
 
 Prompts = Sequence[Sequence[int]]
 

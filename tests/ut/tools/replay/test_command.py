@@ -14,7 +14,7 @@ import pytest
 from vllm_ascend_cache import eviction
 from vllm_ascend_cache.tools import replay as arguments
 from vllm_ascend_cache.tools.main import main
-from vllm_ascend_cache.trace.replay import replay
+from vllm_ascend_cache.tools.replay.caches.dense import replay
 
 
 def test_prompt_longer_than_the_cache_hits_only_its_head():
@@ -89,7 +89,7 @@ def test_reads_gzip_from_standard_input_without_vllm(trace):
         [sys.executable, "-c", script, "replay", "-", "--blocks", "4", "--json"],
         input=gzip.compress(Path(trace).read_bytes()),
         capture_output=True,
-        cwd=Path(__file__).parents[3],
+        cwd=Path(__file__).parents[4],
     )
     assert (done.returncode, done.stderr) == (0, b"")
     assert json.loads(done.stdout)[0]["token_hit_rate"] == 0.4

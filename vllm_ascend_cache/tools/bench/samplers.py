@@ -1,18 +1,13 @@
 """Our sampler and the installed stock one, set up to be called without an engine."""
 
-from collections.abc import Callable
-from importlib import import_module
-
 import torch
 
 from vllm_ascend_cache import settings
-from vllm_ascend_cache.adapters import diagnosis
 from vllm_ascend_cache.sampling.core import SamplerCore
 from vllm_ascend_cache.sampling.rows import Options, Row
-from vllm_ascend_cache.upstream import versions
-
-# From logits to tokens, with a seed for every row.
-Call = Callable[[torch.Tensor], torch.Tensor]
+from vllm_ascend_cache.tools import diagnosis
+from vllm_ascend_cache.tools.bench.logits import Call
+from vllm_ascend_cache.upstream import compat, versions
 
 
 class Samplers:
@@ -33,11 +28,13 @@ class Samplers:
         if self.line:
             from vllm import SamplingParams
 
+            if compat.is_before("0.35"):
+                from vllm_ascend_cache.tools.bench.runner_v1 import calls
+            else:
+                from vllm_ascend_cache.tools.bench.runner_v2 import calls
+
             given = {name: getattr(filters, name) for name in ("temperature", "top_k", "top_p")}
-            requests = [SamplingParams(seed=seed, **given) for seed in range(batch)]
-            return import_module(f"{versions.adapter_package(self.line)}.bench").calls(
-                core, requests, vocab, self.device
-            )
+            return calls(core, [SamplingParams(seed=seed, **given) for seed in range(batch)], vocab, self.device)
 
         rows = [Row(filters, torch.Generator().manual_seed(seed), 0) for seed in range(batch)]
         return lambda logits: core.sample(logits, rows).tokens, None

@@ -11,7 +11,7 @@ from typing import Annotated, NamedTuple
 
 import msgspec
 
-from vllm_ascend_cache.trace.json_lines import Line, TraceError, convert, read_lines
+from vllm_ascend_cache.tools.json_lines import Line, TraceError, convert, read_lines
 
 MAX_IDS = 50_000_000
 # The fields by which several files can be merged, the best first.

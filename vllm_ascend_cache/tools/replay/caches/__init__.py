@@ -1,0 +1,1 @@
+"""The caches of a deployment as replay models them, with the eviction code of the server."""
