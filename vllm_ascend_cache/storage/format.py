@@ -2,10 +2,10 @@
 
 import struct
 from collections.abc import Iterable, Sequence
-from importlib.util import find_spec
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from blake3 import blake3
+from xxhash import xxh3_128
 
 from vllm_ascend_cache.storage.tags import TENANT_BYTES, TIME_BYTES, Tag
 
@@ -14,15 +14,13 @@ VERSION = 1
 HEADER_BYTES = 4096
 NAMESPACE_BYTES, EPOCH_BYTES = 32, 16
 
-# The kinds of checksum. The second is several times faster, and needs a package that vLLM does not bring.
+# The kinds of checksum. Both are read, and only XXH3 is written, since it is several times faster.
 BLAKE3, XXH3 = 0, 1
-CHECKSUM = XXH3 if find_spec("xxhash") else BLAKE3
 
 _MAGIC = b"VACBLOCK"
 _CHECKSUM_BYTES = 32
 _FIELDS = struct.Struct(f"<8sIHHQ{NAMESPACE_BYTES}s{EPOCH_BYTES}s")
 _CHECKED_BYTES = HEADER_BYTES - _CHECKSUM_BYTES
-# At the end of what the first release takes for padding.
 _TAG_MAGIC = b"VACT"
 _TAG = struct.Struct(f"4s{TENANT_BYTES}s{TIME_BYTES}s6x")
 _TAG_OFFSET = _CHECKED_BYTES - _TAG.size
@@ -30,10 +28,6 @@ _TAG_OFFSET = _CHECKED_BYTES - _TAG.size
 
 class Damaged(Exception):
     """Stored bytes are not the entry that they should be. The message says how."""
-
-
-class Uncheckable(OSError):
-    """The entry may be whole, but this installation cannot tell."""
 
 
 class StorageKey(NamedTuple):
@@ -58,10 +52,10 @@ class Header(NamedTuple):
 
 def header_for(identity: StorageKey, payload: Sequence[memoryview], tag: Tag | None = None) -> bytes:
     size = sum(map(len, payload))
-    fields = _FIELDS.pack(_MAGIC, VERSION, len(identity.key), CHECKSUM, size, identity.namespace, identity.epoch)
+    fields = _FIELDS.pack(_MAGIC, VERSION, len(identity.key), XXH3, size, identity.namespace, identity.epoch)
     ending = _TAG.pack(_TAG_MAGIC, tag.tenant, tag.erased_at.to_bytes(TIME_BYTES, "big")) if tag else b""
     checked = (fields + identity.key).ljust(_CHECKED_BYTES - len(ending), b"\0") + ending
-    return checked + _checksum(CHECKSUM, checked, payload)[0]
+    return checked + _checksum(XXH3, checked, payload)[0]
 
 
 def parse(header: bytes) -> Header:
@@ -110,18 +104,8 @@ def verify_is(identity: StorageKey, header: bytes, payload: Iterable[memoryview 
 
 def _checksum(kind: int, checked: bytes, payload: Iterable[memoryview | bytes]) -> tuple[bytes, int]:
     """The checksum's field, and the payload's length."""
-    digest, size = _hasher(kind)(checked), 0
+    digest, size = xxh3_128(checked) if kind == XXH3 else blake3(checked), 0
     for part in payload:
         digest.update(part)
         size += len(part)
     return digest.digest().ljust(_CHECKSUM_BYTES, b"\0"), size
-
-
-def _hasher(kind: int) -> Any:
-    if kind == BLAKE3:
-        return blake3
-    try:
-        from xxhash import xxh3_128
-    except ImportError:
-        raise Uncheckable("an entry was written with xxhash, which is missing here: pip install xxhash") from None
-    return xxh3_128

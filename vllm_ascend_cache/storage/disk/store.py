@@ -21,7 +21,6 @@ from vllm_ascend_cache.storage.format import (
     VERSION,
     Damaged,
     StorageKey,
-    Uncheckable,
     header_for,
     parse,
     parse_if_whole,
@@ -207,8 +206,6 @@ class DiskStore:
                     verify(name, file.read(HEADER_BYTES), iter(partial(file.read, READ_BYTES), b""))
             except FileNotFoundError:
                 continue
-            except Uncheckable:
-                raise
             except (Damaged, OSError) as problem:
                 with suppress(OSError), transaction(self.root) as index:
                     self._upkeep.remove(index, [name])
