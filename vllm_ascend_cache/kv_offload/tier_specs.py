@@ -23,7 +23,7 @@ VALKEY_CLIENT = "valkey[libvalkey]>=6.1.1,<7"
 
 class TierSpec(NamedTuple):
     name: str
-    store: StorageBackend
+    storage: StorageBackend
     capacity: int | None = None
     write_rate: float | None = None
 

@@ -1,4 +1,4 @@
-"""A cache of bytes that several processes share: the disk tier's store, usually in a directory in RAM."""
+"""A cache of bytes that several processes share: the disk tier's storage, usually in a directory in RAM."""
 
 import logging
 import threading
@@ -19,7 +19,7 @@ class SharedCache:
     """Holds at most `budget` bytes between all its users, and evicts the least recently used. A failure is a miss."""
 
     def __init__(self, directory: Path, budget: int, namespace: bytes, metrics: MetricGroup) -> None:
-        self._store = DiskStore(directory, budget)
+        self._storage = DiskStore(directory, budget)
         self._namespace = namespace
         self._metrics = metrics
         self._has_warned = False
@@ -44,11 +44,11 @@ class SharedCache:
         for key, identity in identities.items():
             with self._forgiving():
                 # A copy, since a mapped file that someone truncates would kill the server.
-                if (payload := self._store.read(identity)) is not None:
+                if (payload := self._storage.read(identity)) is not None:
                     found[key] = payload
         if found:
             with self._forgiving():
-                self._store.refresh([identities[key] for key in reversed(found)])
+                self._storage.refresh([identities[key] for key in reversed(found)])
         return found
 
     def put_many(self, items: Mapping[str, Sequence[memoryview]]) -> list[str]:
@@ -57,7 +57,7 @@ class SharedCache:
         with self._forgiving():
             for key, identity in self._identities(items).items():
                 with self._forgiving():
-                    evicted += self._store.write(identity, items[key])
+                    evicted += self._storage.write(identity, items[key])
             self._report()
         self._metrics.add(evictions=len(evicted))
         return evicted
@@ -80,20 +80,20 @@ class SharedCache:
         self._is_stale = True
         with self._forgiving():
             self._identities(())
-            self._store.remove_retired()
+            self._storage.remove_retired()
             self._report()
 
     def _identities(self, keys: Iterable[str]) -> dict[str, StorageKey]:
         if self._is_stale:
-            self._store.renew_epoch(self._namespace)
+            self._storage.renew_epoch(self._namespace)
             self._is_stale = False
-        epoch = self._store.epoch(self._namespace)
+        epoch = self._storage.epoch(self._namespace)
         return {
             key: StorageKey(self._namespace, epoch, blake3(key.encode(errors="surrogatepass")).digest()) for key in keys
         }
 
     def _report(self) -> None:
-        self._metrics.set(bytes=self._store.maintain().num_bytes)
+        self._metrics.set(bytes=self._storage.maintain().num_bytes)
 
     @contextmanager
     def _forgiving(self) -> Iterator[None]:

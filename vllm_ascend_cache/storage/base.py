@@ -9,7 +9,7 @@ from vllm_ascend_cache.storage.tags import Tag
 
 
 class Unreachable(OSError):
-    """The whole store is out of reach, not just one entry."""
+    """The whole storage is out of reach, not just one entry."""
 
 
 class Usage(NamedTuple):

@@ -11,22 +11,22 @@ from vllm_ascend_cache.storage.epochs import reset_time_of
 from vllm_ascend_cache.storage.erasures import Erasures
 
 
-def reset_namespaces(store: StorageBackend, namespaces: Iterable[bytes]) -> None:
+def reset_namespaces(storage: StorageBackend, namespaces: Iterable[bytes]) -> None:
     for namespace in namespaces:
-        store.renew_epoch(namespace, _now_or_after(reset_time_of(store.find_epoch(namespace))))
+        storage.renew_epoch(namespace, _now_or_after(reset_time_of(storage.find_epoch(namespace))))
 
 
-def erase_tenants(store: StorageBackend, tenants: Iterable[bytes]) -> None:
-    times = store.erasures().times
-    store.add_erasures(Erasures({tenant: _now_or_after(times.get(tenant, 0)) for tenant in tenants}))
+def erase_tenants(storage: StorageBackend, tenants: Iterable[bytes]) -> None:
+    times = storage.erasures().times
+    storage.add_erasures(Erasures({tenant: _now_or_after(times.get(tenant, 0)) for tenant in tenants}))
 
 
 class Staleness:
     """Tells, during one scan, which entries no engine can hit any more."""
 
-    def __init__(self, store: StorageBackend) -> None:
-        self._store = store
-        self._erasures = store.erasures()
+    def __init__(self, storage: StorageBackend) -> None:
+        self._storage = storage
+        self._erasures = storage.erasures()
         # An epoch is judged after its first entry was seen, so one that a reset makes meanwhile counts as present.
         self._is_past: dict[tuple[bytes, bytes], bool] = {}
 
@@ -35,7 +35,7 @@ class Staleness:
             return False
         namespace, epoch, _ = entry.header.identity
         if (namespace, epoch) not in self._is_past:
-            self._is_past[namespace, epoch] = self._store.find_epoch(namespace) != epoch
+            self._is_past[namespace, epoch] = self._storage.find_epoch(namespace) != epoch
         return self._is_past[namespace, epoch] or self._erasures.covers(entry.header.tag)
 
 

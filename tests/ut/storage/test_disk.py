@@ -18,7 +18,7 @@ import psutil
 import pytest
 
 from tests.ut.kv_offload.support import NAMESPACE, identity, payload, reads_back
-from vllm_ascend_cache.storage.disk import upkeep as disk_upkeep
+from vllm_ascend_cache.storage.disk import upkeep
 from vllm_ascend_cache.storage.disk.index import transaction
 from vllm_ascend_cache.storage.disk.store import DiskStore
 from vllm_ascend_cache.storage.format import Damaged
@@ -114,7 +114,7 @@ def test_a_damaged_index_is_rebuilt_from_the_files(tmp_path, monkeypatch, damage
     else:
         with closing(connect(index)) as database, database:
             database.executescript("DELETE FROM entries")
-        monkeypatch.setattr(disk_upkeep, "boot_id", lambda: "a later one")
+        monkeypatch.setattr(upkeep, "boot_id", lambda: "a later one")
     assert store.maintain() == (5, 5 * ENTRY)
     write(store, 5, 6)
     assert len(files(store)) == 5
@@ -123,7 +123,7 @@ def test_a_damaged_index_is_rebuilt_from_the_files(tmp_path, monkeypatch, damage
 def test_a_reboot_gives_back_the_room_of_files_that_were_lost(tmp_path, monkeypatch):
     write(store := opened(tmp_path, 5), *range(5))
     next(store.root.glob(f"blocks/*/{identity(4).name}")).unlink()
-    monkeypatch.setattr(disk_upkeep, "boot_id", lambda: "a later one")
+    monkeypatch.setattr(upkeep, "boot_id", lambda: "a later one")
     assert store.maintain() == (4, 4 * ENTRY)
     write(store, 5)
     assert held(store, range(6)) == [0, 1, 2, 3, 5]
@@ -153,7 +153,6 @@ WRITERS = """
 import os, random, signal, sys, time
 from pathlib import Path
 from tests.ut.kv_offload.support import identity, payload
-from vllm_ascend_cache.storage.disk import upkeep as disk_upkeep
 from vllm_ascend_cache.storage.disk.store import DiskStore
 
 directory, budget, size, seed, kills = Path(sys.argv[1]), *map(int, sys.argv[2:])

@@ -11,8 +11,7 @@ import pytest
 from tests.ut.storage.test_disk import ENTRY, opened, write
 from vllm_ascend_cache import settings
 from vllm_ascend_cache.kv_offload import tier_specs
-from vllm_ascend_cache.storage.disk import mounts
-from vllm_ascend_cache.storage.disk import upkeep as disk_upkeep
+from vllm_ascend_cache.storage.disk import mounts, upkeep
 from vllm_ascend_cache.storage.disk.files import EntryFiles
 from vllm_ascend_cache.storage.disk.store import DiskStore
 
@@ -20,7 +19,7 @@ from vllm_ascend_cache.storage.disk.store import DiskStore
 def scans(store, boot):
     """Whether the upkeep that follows each write lists the files, on the host with this boot id."""
     with (
-        mock.patch.object(disk_upkeep, "boot_id", return_value=boot),
+        mock.patch.object(upkeep, "boot_id", return_value=boot),
         mock.patch.object(EntryFiles, "starting_with", autospec=True, side_effect=EntryFiles.starting_with) as listing,
     ):
         store.maintain()
@@ -43,12 +42,14 @@ def test_each_host_scans_the_directory_once_after_its_boot(tmp_path):
     assert sql(store, "SELECT count FROM totals") == [(8,)]
 
 
-def test_the_first_releases_boot_id_is_believed_and_left_alone(tmp_path):
+def test_an_index_without_the_table_of_boots_is_kept_and_scanned_once(tmp_path):
     write(store := opened(tmp_path), 0)
     sql(store, "DROP TABLE boots")
-    sql(store, "UPDATE totals SET boot = 'released'")
-    assert [scans(store, boot) for boot in ("released", "new", "new")] == [False, True, False]
-    assert sql(store, "SELECT * FROM totals") == [(1, ENTRY, "released")]
+    sql(store, "UPDATE totals SET boot = 'a'")
+    rows = sql(store, "SELECT * FROM entries")
+    assert [scans(store, boot) for boot in "aa"] == [True, False]
+    assert sql(store, "SELECT * FROM entries") == rows
+    assert sql(store, "SELECT * FROM totals") == [(1, ENTRY, "a")]
     assert sql(store, "PRAGMA user_version") == [(1,)]
 
 

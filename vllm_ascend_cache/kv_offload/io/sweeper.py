@@ -32,11 +32,11 @@ class Sweeper:
                     self._sweep()
 
     def _sweep(self) -> None:
-        store = self._link.store
-        staleness = Staleness(store)
-        for entries in store.scan():
+        storage = self._link.store
+        staleness = Staleness(storage)
+        for entries in storage.scan():
             if self._is_closed:
                 return
-            store.remove([entry.name for entry in entries if staleness.is_stale(entry)])
-        if usage := store.maintain():
+            storage.remove([entry.name for entry in entries if staleness.is_stale(entry)])
+        if usage := storage.maintain():
             self._link.metrics.set(used_bytes=usage.num_bytes)

@@ -28,7 +28,7 @@ class WriteJob(NamedTuple):
     # A completion, for the keys that the storage is left without.
     on_missing: Callable[[Collection[Key]], None] | None = None
     tag: Tag | None = None
-    # And for how many seconds.
+    # The priority that the keys get, and for how many seconds.
     priority: tuple[int, float] = (0, 0)
 
 
@@ -45,7 +45,7 @@ class Writer:
         self._closing: SimpleQueue[None] = link.runtime.new_queue()
         # The scheduler's thread counts the first, and the writer's the second.
         self._num_submitted = self._num_done = 0
-        # The same for new blocks. One that the storage had already counts as saved.
+        # They count new blocks in the same way. One that the storage had already counts as saved.
         self.num_offered = self.num_saved = 0
         link.runtime.start_thread(f"kv-{link.name}-write", self._run)
 

@@ -14,6 +14,8 @@ from pathlib import Path
 from vllm_ascend_cache.storage.base import Usage
 from vllm_ascend_cache.storage.disk.priorities import STEP, Priorities
 
+_OWNER_BYTES = 8
+# Nothing uses `totals.boot`. The column stays because a 0.1.0 engine deletes an index that lacks it.
 _SCHEMA = """
 BEGIN;
 CREATE TABLE entries (name BLOB PRIMARY KEY, owner BLOB, size INTEGER, used REAL) WITHOUT ROWID;
@@ -25,7 +27,7 @@ CREATE TRIGGER removed AFTER DELETE ON entries BEGIN UPDATE totals SET count = c
 PRAGMA user_version = 1;
 COMMIT;
 """
-# The first release lacks this table. It keeps one boot id in `totals`, and would rescan if we changed that.
+# A stored index may lack this table.
 _BOOTS = "CREATE TABLE IF NOT EXISTS boots (id TEXT PRIMARY KEY) WITHOUT ROWID"
 # A little older towards a prefix's tail, which is useless without the head. A priority leaves a time fewer digits.
 _TOUCH = f"""
@@ -50,16 +52,15 @@ class Index:
     def was_reconciled_in(self, boot: str) -> bool:
         """Whether the host with this boot id has compared the rows with the files. A power cut loses some of each."""
         self._database.execute(_BOOTS)
-        query = "SELECT 1 FROM boots WHERE id = :boot UNION ALL SELECT 1 FROM totals WHERE boot = :boot"
-        return self._database.execute(query, {"boot": boot}).fetchone() is not None
+        return any(self._database.execute("SELECT 1 FROM boots WHERE id = ?", (boot,)))
 
     def mark_reconciled_in(self, boot: str) -> None:
         self._database.execute(_BOOTS)
         self._database.execute("INSERT OR IGNORE INTO boots VALUES (?)", (boot,))
 
     def add(self, rows: Iterable[tuple[str, bytes, int, float]]) -> None:
-        """Each is a name, an owner, a size and a time. A name that is there already is left as it is."""
-        rows_ = ((bytes.fromhex(name), *rest) for name, *rest in rows)
+        """Each is a name, a namespace, a size and a time. A name that is there already is left as it is."""
+        rows_ = ((bytes.fromhex(name), namespace[:_OWNER_BYTES], *rest) for name, namespace, *rest in rows)
         self._database.executemany("INSERT OR IGNORE INTO entries VALUES (?, ?, ?, ?)", rows_)
 
     def remove(self, names: Iterable[str]) -> None:
@@ -73,8 +74,8 @@ class Index:
     def priorities(self) -> Priorities:
         return Priorities(self._database)
 
-    def demote(self, owner: bytes) -> None:
-        self._database.execute("UPDATE entries SET used = 0 WHERE owner = ?", (owner,))
+    def demote(self, namespace: bytes) -> None:
+        self._database.execute("UPDATE entries SET used = 0 WHERE owner = ?", (namespace[:_OWNER_BYTES],))
 
     def demoted(self) -> list[str]:
         return [name.hex() for (name,) in self._database.execute("SELECT name FROM entries WHERE used = 0")]

@@ -1,7 +1,7 @@
 """Priorities in a directory's index.
 
 An entry's priority is added to its time of last use, in steps of more than a century. So one order of eviction serves
-for both, and the first release, which knows no priorities, keeps that order too.
+for both.
 """
 
 import sqlite3

@@ -14,8 +14,6 @@ from vllm_ascend_cache.storage.disk.files import EntryFiles, headers, on_disk, s
 from vllm_ascend_cache.storage.disk.index import transaction
 from vllm_ascend_cache.storage.disk.records import RecordFiles
 from vllm_ascend_cache.storage.disk.upkeep import Upkeep
-from vllm_ascend_cache.storage.epochs import new_epoch
-from vllm_ascend_cache.storage.erasures import Erasures
 from vllm_ascend_cache.storage.format import (
     HEADER_BYTES,
     VERSION,
@@ -31,28 +29,20 @@ from vllm_ascend_cache.storage.tags import Tag
 
 SUBDIRECTORY = f"vllm-ascend-cache-v{VERSION}"
 
-_OWNER_BYTES = 8
-
 
 class TooLarge(OSError):
     pass
 
 
-class DiskStore:
+class DiskStore(RecordFiles):
     """A `StorageBackend` in `directory`'s own subdirectory. It touches nothing else there."""
 
     def __init__(self, directory: Path, budget: int | None = None, priority_share: float = 0.5) -> None:
-        self.root = directory.absolute() / SUBDIRECTORY
+        super().__init__(directory.absolute() / SUBDIRECTORY)
         self._budget = budget
         self._priority_share = priority_share
-        self._records = RecordFiles(self.root)
         self._files = EntryFiles(self.root / "blocks")
         self._upkeep = Upkeep(self.root, self._files, budget)
-
-    def create(self) -> None:
-        self.root.parent.mkdir(0o700, parents=True, exist_ok=True)
-        for directory in (self.root, self.root / "blocks", self.root / "epochs"):
-            directory.mkdir(0o700, exist_ok=True)
 
     def maintain(self) -> Usage:
         self.create()
@@ -61,48 +51,6 @@ class DiskStore:
             with transaction(self.root) as index:
                 if self._upkeep.evict(index, 0, []):
                     return index.usage()
-
-    def epoch(self, namespace: bytes) -> bytes:
-        if epoch := self.find_epoch(namespace):
-            return epoch
-        self.create()
-        with transaction(self.root):
-            return self.find_epoch(namespace) or self._records.write_epoch(namespace, new_epoch())
-
-    def find_epoch(self, namespace: bytes) -> bytes | None:
-        return self._records.epoch(namespace)
-
-    def renew_epoch(self, namespace: bytes, reset_time: int = 0) -> None:
-        self.create()
-        try:
-            with transaction(self.root):
-                self._records.write_epoch(namespace, new_epoch(reset_time))
-        except OSError:
-            # A deletion works on a full disk too.
-            self._records.remove_epoch(namespace)
-            if reset_time:
-                raise
-        finally:
-            self._records.sync_epochs()
-        with suppress(OSError), transaction(self.root) as index:
-            index.demote(namespace[:_OWNER_BYTES])
-
-    def erasures(self) -> Erasures:
-        return self._records.erasures()
-
-    def add_erasures(self, erasures: Erasures) -> None:
-        self.create()
-        with transaction(self.root):
-            self._records.write_erasures(self.erasures().merged_with(erasures))
-
-    def name_model(self, namespace: bytes, names: list[str]) -> None:
-        if not set(names) <= set(self._records.model(namespace).names):
-            self.create()
-            with transaction(self.root):
-                self._records.write_model(namespace, self._records.model(namespace).with_names(names))
-
-    def models(self) -> dict[bytes, list[str]]:
-        return {namespace: self._records.model(namespace).names for namespace in self._records.namespaces()}
 
     def contains(self, identities: Sequence[StorageKey]) -> list[bool]:
         return [self._files.exists(identity.name) for identity in identities]
@@ -158,7 +106,7 @@ class DiskStore:
                     return evicted
                 index.remove([name])
                 if has_row := self._upkeep.evict(index, size, evicted):
-                    index.add([(name, identity.namespace[:_OWNER_BYTES], size, time.time())])
+                    index.add([(name, identity.namespace, size, time.time())])
         # Once the row is committed, and under the lock, so that whoever evicts the row finds this file too.
         with transaction(self.root) as index:
             if name not in index or self._files.exists(name):
