@@ -7,7 +7,7 @@ class CheckpointRule(NamedTuple):
     """A hit must end at a state, and a state takes the room of several blocks. So few are kept.
 
     A position is a number of blocks from the start of the prompt. A checkpoint is a position at which a prefill chunk
-    must end, and whose state is ranked with its prefix. Any other state is a passing one, and is evicted first.
+    must end, and whose state is ranked with its prefix. Any other state is transient, and is evicted first.
     """
 
     block_size: int

@@ -1,12 +1,12 @@
 """The one interface through which a pool, a tier or a replay decides what to evict."""
 
-import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from time import monotonic
 from typing import Generic, NamedTuple
 
 from vllm_ascend_cache.eviction.buckets import PriorityBuckets
-from vllm_ascend_cache.eviction.learned import LearnedOrder
+from vllm_ascend_cache.eviction.learned.order import LearnedOrder
 from vllm_ascend_cache.eviction.order import HitsThenRecency, Key, Order, Turn
 from vllm_ascend_cache.eviction.priority import Grants
 from vllm_ascend_cache.request_options import MAX_PRIORITY
@@ -47,18 +47,8 @@ class RetentionPolicy(Generic[Key]):
     to the keys that they name or return, amortised. Not thread-safe.
     """
 
-    def __init__(
-        self,
-        name: str,
-        capacity: int,
-        *,
-        priority_share: float = 0.5,
-        clock: Callable[[], float] = time.monotonic,
-    ) -> None:
-        """`capacity`, in blocks, sizes the history and the priority budget; the caller decides when to evict.
-
-        `clock` gives seconds, and serves only to end priorities.
-        """
+    def __init__(self, name: str, capacity: int, *, priority_share: float = 0.5) -> None:
+        """`capacity`, in blocks, sizes the history and the priority budget; the caller decides when to evict."""
         if name not in _ORDERS:
             raise ValueError(f"{name!r} is not a retention policy: use one of {', '.join(POLICIES)}.")
         if capacity < 1:
@@ -67,7 +57,6 @@ class RetentionPolicy(Generic[Key]):
             raise ValueError(f"The priority share must be from 0 to 1, not {priority_share}.")
         self._new_order = partial(_ORDERS[name], capacity)
         self._priority_budget = int(priority_share * capacity)
-        self._clock = clock
         self._num_evictions = 0
         self._num_asked_again = 0
         self.clear()
@@ -159,14 +148,14 @@ class RetentionPolicy(Generic[Key]):
         if not 0 <= priority <= MAX_PRIORITY:
             raise ValueError(f"A priority must be from 0 to {MAX_PRIORITY}, not {priority}.")
         if priority > 0 and ttl > 0:
-            now = self._clock()
+            now = monotonic()
             self._grants.expire(now)
             leaders = [key for key in reversed(keys) if key not in self._leader_of and self._is_known(key)]
             self._grants.grant([(key, 1 + len(self._followers.get(key, ()))) for key in leaders], priority, now + ttl)
 
     def priority_of(self, key: Key) -> int:
         """The priority that `key` has now, a follower's being its leader's; 0 for none."""
-        self._grants.expire(self._clock())
+        self._grants.expire(monotonic())
         return self._grants.level(self._leader_of.get(key, key))
 
     def evict(self, count: int) -> list[Key]:
@@ -178,7 +167,7 @@ class RetentionPolicy(Generic[Key]):
         self._num_evictions += count
         self._demote_superseded()
         if self._grants.num_blocks:
-            self._grants.expire(self._clock())
+            self._grants.expire(monotonic())
         elif not self._aside.bucket_of and not self._followers:
             return self._order.evict(count)
 
@@ -211,7 +200,7 @@ class RetentionPolicy(Generic[Key]):
             self._drop(key)
 
     def stats(self) -> RetentionStats:
-        self._grants.expire(self._clock())
+        self._grants.expire(monotonic())
         return RetentionStats(self._num_evictions, self._num_asked_again, self._grants.num_blocks)
 
     def _is_known(self, key: Key) -> bool:

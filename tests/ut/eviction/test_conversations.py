@@ -1,4 +1,4 @@
-"""What a policy makes of a conversation: its rhythm, its answers, what it leaves, and its states."""
+"""What a policy makes of a conversation: its reuse interval, its answers, what it leaves, and its states."""
 
 import itertools
 import random
@@ -8,7 +8,7 @@ import pytest
 from rigs.traffic import Source, coding_agents
 from vllm_ascend_cache.eviction import RetentionPolicy
 from vllm_ascend_cache.eviction.checkpoints import CheckpointRule, end_of_chunk
-from vllm_ascend_cache.eviction.reuse import ReuseModel
+from vllm_ascend_cache.eviction.learned.reuse import ReuseModel
 from vllm_ascend_cache.tools.replay.caches.dense import replay
 
 _ids = itertools.count()
@@ -28,13 +28,13 @@ def serve(policy, prompt, answer=(), states=(), priority=0):
         policy.follow(-prompt[position - 1], prompt[position - 1])
 
 
-def test_agents_with_paces_of_their_own_gain_from_their_rhythms(monkeypatch):
+def test_agents_with_paces_of_their_own_gain_from_their_reuse_intervals(monkeypatch):
     prompts = list(itertools.islice(coding_agents(Source(1), num_users=48, first_prompt=8), 4000))
-    with_rhythms = sum(replay(prompts, "default", 220))
-    assert with_rhythms > 1.3 * sum(replay(prompts, "lru", 220))
+    with_reuse_intervals = sum(replay(prompts, "default", 220))
+    assert with_reuse_intervals > 1.3 * sum(replay(prompts, "lru", 220))
     row_of = ReuseModel.row_of
-    monkeypatch.setattr(ReuseModel, "row_of", lambda model, kind, rhythm: row_of(model, kind, None))
-    assert with_rhythms > 1.1 * sum(replay(prompts, "default", 220))
+    monkeypatch.setattr(ReuseModel, "row_of", lambda model, kind, reuse_interval: row_of(model, kind, None))
+    assert with_reuse_intervals > 1.1 * sum(replay(prompts, "default", 220))
 
 
 def test_what_a_conversation_has_left_behind_goes_before_older_blocks():

@@ -7,8 +7,8 @@ import pytest
 
 from rigs.traffic import TRAFFIC, generate
 from vllm_ascend_cache.eviction import RetentionPolicy
+from vllm_ascend_cache.eviction.learned.shadow_lru import ShadowLRU
 from vllm_ascend_cache.eviction.order import history_limit
-from vllm_ascend_cache.eviction.shadow_lru import ShadowLRU
 from vllm_ascend_cache.tools.replay.caches.dense import replay
 
 _ids = itertools.count()

@@ -15,13 +15,14 @@ class Clock:
 
 
 @pytest.fixture
-def clock():
-    return Clock()
+def clock(monkeypatch):
+    monkeypatch.setattr("vllm_ascend_cache.eviction.policy.monotonic", clock := Clock())
+    return clock
 
 
 @pytest.fixture(params=POLICIES)
 def policy(request, clock):
-    return RetentionPolicy(request.param, 10, priority_share=0.5, clock=clock)
+    return RetentionPolicy(request.param, 10, priority_share=0.5)
 
 
 def serve(policy, prompt, priority=0, ttl=60):

@@ -7,7 +7,8 @@ import types
 
 import pytest
 
-from vllm_ascend_cache.eviction import POLICIES, RetentionPolicy, learned, order
+from vllm_ascend_cache.eviction import POLICIES, RetentionPolicy, order
+from vllm_ascend_cache.eviction.learned import order as learned
 
 
 @pytest.fixture(autouse=True)
@@ -18,10 +19,11 @@ def short_history(monkeypatch):
 
 @pytest.mark.parametrize("name", POLICIES)
 @pytest.mark.parametrize("seed", range(4))
-def test_keys_add_up_under_any_calls(name, seed):
+def test_keys_add_up_under_any_calls(name, seed, monkeypatch):
     rng = random.Random(seed)
     now = 0
-    policy = RetentionPolicy(name, 16, priority_share=0.5, clock=lambda: now)
+    monkeypatch.setattr("vllm_ascend_cache.eviction.policy.monotonic", lambda: now)
+    policy = RetentionPolicy(name, 16, priority_share=0.5)
     idle, in_use, num_evictions = set(), set(), 0
     for _ in range(4000):
         keys = rng.choices(range(60), k=rng.randint(0, 12))
@@ -79,10 +81,11 @@ def serve_branching_prompts(policy, capacity, num_requests, rng, cached):
 
 @pytest.mark.parametrize("name", POLICIES)
 @pytest.mark.parametrize("share", [0, 0.5])
-def test_no_block_is_evicted_before_one_that_continues_it(name, share):
+def test_no_block_is_evicted_before_one_that_continues_it(name, share, monkeypatch):
     cached = set()
     ticks = iter(range(10**9))
-    policy = RetentionPolicy(name, 40, priority_share=share, clock=lambda: next(ticks))
+    monkeypatch.setattr("vllm_ascend_cache.eviction.policy.monotonic", lambda: next(ticks))
+    policy = RetentionPolicy(name, 40, priority_share=share)
     for victim in serve_branching_prompts(policy, 40, 2500, random.Random(0), cached):
         assert not any(key[:-1] == victim for key in cached)
     assert policy.stats().num_evictions > 5000

@@ -10,10 +10,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from vllm_ascend_cache.eviction.rates import RateEstimator
+from vllm_ascend_cache.eviction.learned.rates import RateEstimator
 
 _BINS_PER_DOUBLING = 2
-# Each release moves the clock by the mean misses of about this many. One long prompt then upsets nobody's rhythm.
+# Each release moves the clock by the mean misses of about this many, so one long prompt upsets no reuse interval.
 _RELEASES_IN_PACE = 128
 _RELEASES_IN_NEW_PACE = 8
 # The ranks are worked out at most once an epoch. The floors keep that cheap for a small pool, and for long prompts.
@@ -32,7 +32,7 @@ _TINY = np.finfo(float).tiny
 
 
 class ReuseModel:
-    """A life table with a row for each kind and rhythm: at each age, the returns seen and the time spent waiting.
+    """A life table with a row for each kind and reuse interval: at each age, the returns and the time spent waiting.
 
     A block is watched from its release until it is asked for or forgotten, whether or
     not it was evicted meanwhile. So what is learnt does not depend on what was kept.
@@ -58,9 +58,9 @@ class ReuseModel:
         self._widths = ends - starts
         self._stays = np.triu(np.ones((num_bins, num_bins)))
         # None, one for each bin, and any past the horizon.
-        self._num_rhythms = num_bins + 2
+        self._num_intervals = num_bins + 2
         prior_rates = _PRIOR_RETURNS / (middles + capacity)
-        self._estimator = RateEstimator(prior_rates, np.array(prior_odds), self._widths, self._num_rhythms)
+        self._estimator = RateEstimator(prior_rates, np.array(prior_odds), self._widths, self._num_intervals)
 
         # The time spent in each bin by a block whose watch ended in a given bin, and by one of a given cohort.
         # The last row of each stands for any age past the horizon.
@@ -68,7 +68,7 @@ class ReuseModel:
         self._wait_of_ended = np.clip(np.append(middles, horizon)[:, None] - starts, 0, self._widths)
         self._wait_of_cohort = np.clip(cohort_ages[:, None] - starts, 0, self._widths)
 
-        num_rows = len(prior_odds) * self._num_rhythms
+        num_rows = len(prior_odds) * self._num_intervals
         # By row and the epoch of their release, in a ring. The last column has those past the horizon.
         self._watched = np.zeros((num_rows, _HORIZON_EPOCHS + 1))
         self._just_returned = np.zeros((num_rows, num_bins + 1))
@@ -79,8 +79,9 @@ class ReuseModel:
         self._num_blocks = self._num_runs = 1.0
         self._rank()
 
-    def row_of(self, kind: int, rhythm: float | None) -> int:
-        return kind * self._num_rhythms + (0 if rhythm is None else 1 + bisect_right(self._bin_ends, rhythm))
+    def row_of(self, kind: int, reuse_interval: float | None) -> int:
+        grade = 0 if reuse_interval is None else 1 + bisect_right(self._bin_ends, reuse_interval)
+        return kind * self._num_intervals + grade
 
     def worth(self, row: int, released_at: float) -> float:
         return (self._worth.get(row) or self._rank_row(row))[self._age_bin(released_at)]
@@ -149,7 +150,7 @@ class ReuseModel:
     def _rank(self) -> None:
         # Blocks return in runs, so one run's worth of blocks is one observation, whatever the block size.
         observation = self._num_blocks / self._num_runs
-        shape = -1, self._num_rhythms, len(self._widths)
+        shape = -1, self._num_intervals, len(self._widths)
         rates = self._estimator.estimate(self._returns.reshape(shape), self._waits.reshape(shape), observation)
         self._rates = rates.reshape(self._returns.shape)
         # By row and age. Few rows occur at any one time, so each is ranked when it is first asked for.

@@ -1,17 +1,13 @@
-"""What is known of a block's past, and the kind that this gives it when it is released."""
+"""The kind that a block's history gives it when it is released."""
 
 from bisect import bisect_right
-from typing import TYPE_CHECKING, NamedTuple
 
-if TYPE_CHECKING:
-    from vllm_ascend_cache.eviction.run import Run
+from vllm_ascend_cache.eviction.learned.run import History
 
 _HIT_GRADES = (1, 2, 4, 8, 16)
 _LENGTH_GRADES = (2, 8, 32, 128)
 # A turn that adds this many blocks brings a document or a tool's result, and not just a sentence.
 _LONG_TURN = _LENGTH_GRADES[1]
-# The weight of the latest gap in a rhythm.
-_LATEST_GAP_WEIGHT = 0.3
 
 # The first kind of each sort.
 _NEW = 0
@@ -20,21 +16,6 @@ _LEFT_BEHIND = _ANSWER + 2
 _HIT = _LEFT_BEHIND + 2
 # Before any evidence, a block is taken to return in proportion to its hits, unless its conversation has left it.
 PRIOR_ODDS = [1.0] * _LEFT_BEHIND + [1.0, 0.25] + [2.0 * hits for hits in _HIT_GRADES for _ in range(2)]
-
-
-class History(NamedTuple):
-    hits: int = 0
-    # The typical gap between its uses, on the clock of the `ReuseModel`. None without a hit.
-    rhythm: float | None = None
-    is_answer: bool = False
-    # While it is in use by one request alone: the run that it was taken from.
-    source: "Run | None" = None
-
-    def after_hit(self, gap: float, is_answer: bool, source: "Run | None" = None) -> "History":
-        # The mean is taken of square roots, so that one long pause does not outweigh many short ones.
-        weight = max(_LATEST_GAP_WEIGHT, 1 / (self.hits + 1))
-        root = weight * gap**0.5 + (1 - weight) * (self.rhythm or 0) ** 0.5
-        return History(self.hits + 1, root**2, is_answer, source)
 
 
 def kind_of(history: History, num_new_blocks: int, parent_hits: int) -> int:

@@ -1,15 +1,15 @@
-"""The default order: recency, extended by remembered hits and rhythms as far as the traffic shows them to be worth."""
+"""The default order: recency, extended by hits and reuse intervals as far as the traffic shows them to be worth."""
 
 import itertools
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping, Sequence, Sized
 
-from vllm_ascend_cache.eviction import turn
-from vllm_ascend_cache.eviction.history import PRIOR_ODDS, History, kind_left_behind, kind_of
+from vllm_ascend_cache.eviction.learned import turn
+from vllm_ascend_cache.eviction.learned.kinds import PRIOR_ODDS, kind_left_behind, kind_of
+from vllm_ascend_cache.eviction.learned.reuse import ReuseModel
+from vllm_ascend_cache.eviction.learned.run import Branches, History, Run
+from vllm_ascend_cache.eviction.learned.shadow_lru import ShadowLRU
 from vllm_ascend_cache.eviction.order import Key, Order, Turn, history_limit
-from vllm_ascend_cache.eviction.reuse import ReuseModel
-from vllm_ascend_cache.eviction.run import Branches, Run
-from vllm_ascend_cache.eviction.shadow_lru import ShadowLRU
 
 # Worth is an estimate, so we evict from the row that LRU would unless another is worth less than this share of it.
 _MARGIN = 0.8
@@ -145,7 +145,7 @@ class LearnedOrder(Order[Key]):
     def _add_run(self, chain: list[Key], stretch: turn.Stretch, parent_hits: int, later: Run[Key] | None) -> Run[Key]:
         """`later` is the run that comes behind it in `chain`."""
         history, keys = stretch.history._replace(source=None), chain[stretch.start : stretch.stop]
-        row = self._model.row_of(kind_of(history, stretch.num_new, parent_hits), history.rhythm)
+        row = self._model.row_of(kind_of(history, stretch.num_new, parent_hits), history.reuse_interval)
         run = Run(keys, history, row, self._model.now, len(keys), len(keys))
         if not history.is_answer and (later is None or later.history.is_answer):
             run.ends_prompt, run.answer = True, later

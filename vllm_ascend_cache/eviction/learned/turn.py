@@ -4,8 +4,7 @@ import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from vllm_ascend_cache.eviction.history import History
-from vllm_ascend_cache.eviction.run import Run
+from vllm_ascend_cache.eviction.learned.run import History, Run
 
 
 @dataclass(slots=True)
@@ -26,7 +25,7 @@ def split(histories: Iterable[History]) -> list[Stretch]:
     """`histories` has one for each block, head first.
 
     A prompt that holds all of an earlier one is the next turn of its conversation, and what it adds joins that run,
-    with its hits and its rhythm. Anywhere else that prompts have parted, runs stay apart.
+    with its hits and its reuse interval. Anywhere else that prompts have parted, runs stay apart.
     """
     stretches: list[Stretch] = []
     stop = 0

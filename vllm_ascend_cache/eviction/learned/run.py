@@ -3,10 +3,29 @@
 from collections import OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Generic
+from typing import Generic, NamedTuple
 
-from vllm_ascend_cache.eviction.history import History
 from vllm_ascend_cache.eviction.order import Key
+
+# The weight of the latest gap in a reuse interval.
+_LATEST_GAP_WEIGHT = 0.3
+
+
+class History(NamedTuple):
+    """What is known of a block's past."""
+
+    hits: int = 0
+    # The typical gap between its uses, on the clock of the `ReuseModel`. None without a hit.
+    reuse_interval: float | None = None
+    is_answer: bool = False
+    # While it is in use by one request alone: the run that it was taken from.
+    source: "Run | None" = None
+
+    def after_hit(self, gap: float, is_answer: bool, source: "Run | None" = None) -> "History":
+        # The mean is taken of square roots, so that one long pause does not outweigh many short ones.
+        weight = max(_LATEST_GAP_WEIGHT, 1 / (self.hits + 1))
+        root = weight * gap**0.5 + (1 - weight) * (self.reuse_interval or 0) ** 0.5
+        return History(self.hits + 1, root**2, is_answer, source)
 
 
 @dataclass(slots=True, eq=False)

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 
-from vllm_ascend_cache.eviction.run import Run
+from vllm_ascend_cache.eviction.learned.run import Run
 
 # How far behind is more than bad luck: this many typical disagreements in a row, and this share of the pool.
 _PATIENCE = 5

@@ -1,0 +1,1 @@
+"""The default policy's order, which learns from the traffic. The rest of the package sees only `LearnedOrder`."""
