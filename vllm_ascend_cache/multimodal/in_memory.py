@@ -30,17 +30,17 @@ class MemoryCache(Generic[Value]):
         with self._lock:
             return {key: self._items[key] for key in keys if key in self._items}
 
-    def put_many(self, items: Mapping[str, Value]) -> list[str]:
-        """Returns the keys that made way. An item larger than the budget is skipped, and evicts nothing."""
-        evicted = []
+    def put_many(self, items: Mapping[str, Value]) -> None:
+        """An item larger than the budget is skipped, and evicts nothing."""
+        num_evicted = 0
         with self._lock:
             for key, value in items.items():
                 if self._items.get(key) is None and (size := self._size_of(value)) <= self.budget:
                     while self.num_bytes + size > self.budget:
-                        evicted.append(self._items.popitem()[0])
+                        self._items.popitem()
+                        num_evicted += 1
                     self._items[key] = value
-            self._report(len(evicted))
-        return evicted
+            self._report(num_evicted)
 
     def clear(self) -> None:
         with self._lock:

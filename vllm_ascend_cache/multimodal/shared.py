@@ -30,10 +30,6 @@ class SharedCache:
         with self._forgiving():
             self._report()
 
-    def name_of(self, key: str) -> str:
-        """What `put_many` calls this key when it evicts it. Other processes' keys are known only by such names."""
-        return self._identities([key])[key].name
-
     def get_many(self, keys: Iterable[str]) -> dict[str, memoryview]:
         """Those that are here. They count as just used."""
         found, identities = {}, {}
@@ -51,16 +47,15 @@ class SharedCache:
                 self._storage.refresh([identities[key] for key in reversed(found)])
         return found
 
-    def put_many(self, items: Mapping[str, Sequence[memoryview]]) -> list[str]:
-        """Returns the names of those that made way. An item larger than the budget is skipped, and evicts nothing."""
-        evicted = []
+    def put_many(self, items: Mapping[str, Sequence[memoryview]]) -> None:
+        """An item larger than the budget is skipped, and evicts nothing."""
+        num_evicted = 0
         with self._forgiving():
             for key, identity in self._identities(items).items():
                 with self._forgiving():
-                    evicted += self._storage.write(identity, items[key])
+                    num_evicted += self._storage.write(identity, items[key])
             self._report()
-        self._metrics.add(evictions=len(evicted))
-        return evicted
+        self._metrics.add(evictions=num_evicted)
 
     def put_later(self, key: str, payload: Sequence[memoryview]) -> None:
         """As `put_many`, but waits only for the item before. A write takes a sixth as long as the processing."""

@@ -27,7 +27,7 @@ CONTAINERS = {
 
 
 @pytest.mark.parametrize("case", CONTAINERS.values(), ids=CONTAINERS)
-def test_a_containers_limit_binds_and_its_page_cache_is_free(tmp_path, case):
+def test_a_containers_limit_binds_and_its_page_cache_is_free(tmp_path, monkeypatch, case):
     membership, group, limit, usage, cache = case
     files = {limit: 100 * MIB, usage: 70 * MIB, "memory.stat": f"shmem 5\n{cache} {20 * MIB}"}
     files = {f"sys/fs/cgroup/{group}/{name}": value for name, value in files.items()}
@@ -35,7 +35,8 @@ def test_a_containers_limit_binds_and_its_page_cache_is_free(tmp_path, case):
     for name, value in (files | unlimited | {"proc/self/cgroup": membership}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{value}\n")
-    assert host_memory.available(tmp_path) == (50 * MIB, "left under this container's memory limit")
+    monkeypatch.setattr(host_memory, "_ROOT", tmp_path)
+    assert host_memory.available() == (50 * MIB, "left under this container's memory limit")
 
 
 def test_more_than_there_is_gets_a_clear_refusal():

@@ -3,7 +3,9 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
+from itertools import compress
 from pathlib import Path
+from string import ascii_lowercase
 
 import pytest
 
@@ -37,15 +39,25 @@ class Cache:
 
     def put(self, **pages):
         items = {key: key[-1].encode() * (count - self.is_shared) * PAGE for key, count in pages.items()}
-        return self.inner.put_many({key: [memoryview(data)] if self.is_shared else data for key, data in items.items()})
+        self.inner.put_many({key: [memoryview(data)] if self.is_shared else data for key, data in items.items()})
 
     def get(self, *keys):
         found = self.inner.get_many(keys)
         assert all(set(bytes(data)) == set(key[-1].encode()) for key, data in found.items())
         return list(found)
 
-    def names(self, *keys):
-        return [self.inner.name_of(key) if self.is_shared else key for key in keys]
+    def held(self, keys):
+        """Unlike `get`, it leaves the order of eviction alone."""
+        if not self.is_shared:
+            return [key for key in keys if key in self.inner._items]
+        return list(compress(keys, self.inner._storage.contains(list(self.inner._identities(keys).values()))))
+
+    def evicted_by(self, **pages):
+        before, num_evictions = self.held(ascii_lowercase), self.metrics.values["evictions"]
+        self.put(**pages)
+        evicted = sorted(set(before) - set(self.held(before)))
+        assert self.metrics.values["evictions"] == num_evictions + len(evicted)
+        return evicted
 
 
 @pytest.fixture(params=["in memory", "shared"])
@@ -53,26 +65,27 @@ def cache(request, tmp_path):
     return Cache(tmp_path if request.param == "shared" else None, pages=8)
 
 
-def test_an_insert_reports_what_it_evicted_and_a_get_refreshes(cache):
-    assert cache.put(a=2, b=2, c=2, d=2) == []
+def test_an_insert_counts_what_it_evicted_and_a_get_refreshes(cache):
+    assert cache.evicted_by(a=2, b=2, c=2, d=2) == []
     assert cache.get("b", "a", "z") == ["b", "a"]
-    assert cache.put(e=3, f=2) == cache.names("c", "d", "b")
+    assert cache.evicted_by(e=3) == ["c", "d"]
+    assert cache.evicted_by(f=2) == ["b"]
     assert cache.get(*"abcdef") == ["a", "e", "f"]
     assert (cache.metrics.values["evictions"], cache.metrics.values["bytes"]) == (3, 7 * PAGE)
 
 
 def test_an_item_larger_than_the_budget_is_skipped_and_evicts_nothing(cache):
-    assert cache.put(a=4, z=9, b=4) == [] and cache.get(*"abz") == ["a", "b"]
+    assert cache.evicted_by(a=4, z=9, b=4) == [] and cache.get(*"abz") == ["a", "b"]
 
 
 def test_inserting_a_key_again_counts_it_once(cache):
-    assert cache.put(a=4, b=4) == cache.put(a=4) == [] and cache.put(c=4) == cache.names("b")
+    assert cache.evicted_by(a=4, b=4) == cache.evicted_by(a=4) == [] and cache.evicted_by(c=4) == ["b"]
 
 
 def test_clear_frees_everything(cache):
     cache.put(a=2, b=2)
     cache.inner.clear()
-    assert cache.get("a", "b") == [] and cache.metrics.values["bytes"] == 0 and cache.put(c=8) == []
+    assert cache.get("a", "b") == [] and cache.metrics.values["bytes"] == 0 and cache.evicted_by(c=8) == []
 
 
 def test_a_write_that_is_put_off_holds_up_only_a_get_of_its_own_key(tmp_path):
@@ -113,7 +126,9 @@ def test_users_of_a_directory_share_items_and_a_budget_but_not_across_namespaces
     one, twin, other = Cache(tmp_path, 6), Cache(tmp_path, 6), Cache(tmp_path, 6, namespace=b"x" * 32)
     one.put(**{"../../\0a": 2, "b": 2})
     assert twin.get("../../\0a") and not other.get("../../\0a")
-    assert other.put(c=2, d=2) == one.names("b")
+    other.put(c=2, d=2)
+    assert one.held(["../../\0a", "b"]) == ["../../\0a"]
+    assert other.metrics.values["evictions"] == 1
     twin.inner.clear()
     assert not one.get("../../\0a") and other.get("c", "d") == ["c", "d"]
 

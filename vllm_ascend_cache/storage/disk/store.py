@@ -49,7 +49,8 @@ class DiskStore(RecordFiles):
         self._upkeep.reconcile()
         while True:
             with transaction(self.root) as index:
-                if self._upkeep.evict(index, 0, []):
+                _, fits = self._upkeep.evict(index, 0)
+                if fits:
                     return index.usage()
 
     def contains(self, identities: Sequence[StorageKey]) -> list[bool]:
@@ -91,29 +92,30 @@ class DiskStore(RecordFiles):
             return payload
         return None
 
-    def write(self, identity: StorageKey, payload: Sequence[memoryview], tag: Tag | None = None) -> list[str]:
-        """Returns the names of the entries that made way."""
+    def write(self, identity: StorageKey, payload: Sequence[memoryview], tag: Tag | None = None) -> int:
+        """Returns how many entries made way."""
         name, header = identity.name, header_for(identity, payload, tag)
         size = on_disk(len(header) + sum(map(len, payload)))
         if self._budget is not None and size > self._budget:
             raise TooLarge(f"a block takes {size} bytes, and the whole budget is {self._budget}")
-        evicted: list[str] = []
-        has_row = False
+        num_evicted, has_row = 0, False
         while not has_row:
             with transaction(self.root) as index:
                 if self._files.exists(name):
                     index.touch({name: 0}, time.time())
-                    return evicted
+                    return num_evicted
                 index.remove([name])
-                if has_row := self._upkeep.evict(index, size, evicted):
+                count, has_row = self._upkeep.evict(index, size)
+                num_evicted += count
+                if has_row:
                     index.add([(name, identity.namespace, size, time.time())])
         # Once the row is committed, and under the lock, so that whoever evicts the row finds this file too.
         with transaction(self.root) as index:
             if name not in index or self._files.exists(name):
-                return evicted
+                return num_evicted
             file = self._files.start(name)
         self._files.finish(name, file, (header, *payload))
-        return evicted
+        return num_evicted
 
     def remove_retired(self) -> None:
         """Free at once the room of entries whose epoch has been renewed."""

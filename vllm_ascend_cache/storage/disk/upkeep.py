@@ -32,8 +32,8 @@ class Upkeep:
         with transaction(self._root) as index:
             index.mark_reconciled_in(boot_id())
 
-    def evict(self, index: Index, room: int, evicted: list[str]) -> bool:
-        """Remove at most a batch of entries, so that other engines get their turn. True once `room` bytes fit."""
+    def evict(self, index: Index, room: int) -> tuple[int, bool]:
+        """Remove at most a batch, so that other engines get their turn. Returns how many, and if `room` bytes fit."""
         excess = 0 if self._budget is None else index.usage().num_bytes + room - self._budget
         if excess > 0:
             index.priorities().expire(time.time())
@@ -43,8 +43,7 @@ class Upkeep:
                 victims.append(name)
                 excess -= size
         self.remove(index, victims)
-        evicted += victims
-        return excess <= 0 or not victims
+        return len(victims), excess <= 0 or not victims
 
     def remove(self, index: Index, names: Iterable[str]) -> None:
         names = list(names)
