@@ -6,7 +6,6 @@ vLLM writes a value without its type: a bool as one byte, an int or a float as e
 
 import uuid
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import numpy as np
 import torch
@@ -94,7 +93,7 @@ def _is_plain_array(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.requires_grad
 
 
-def _has_types(values: Mapping[str, Any], types: Types) -> bool:
+def _has_types(values: Mapping[str, object], types: Types) -> bool:
     return all(name in types and types[name](value) for name, value in values.items())
 
 

@@ -4,7 +4,9 @@ import threading
 import time
 from collections.abc import Callable
 from queue import SimpleQueue
-from typing import Any
+from typing import TypeVar
+
+_Item = TypeVar("_Item")
 
 
 class Runtime:
@@ -14,7 +16,7 @@ class Runtime:
     def unix_time(self) -> float:
         return time.time()
 
-    def new_queue(self) -> "SimpleQueue[Any]":
+    def new_queue(self) -> SimpleQueue[_Item]:
         return SimpleQueue()
 
     def start_thread(self, name: str, target: Callable[[], None]) -> None:

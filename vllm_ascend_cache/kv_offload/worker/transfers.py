@@ -1,12 +1,12 @@
 """When a worker copies: stores on a thread of their own, and loads between steps."""
 
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from importlib import import_module
 from math import inf
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -53,7 +53,7 @@ class Transfers:
         """The operators that fill the blocks must have been launched on the current stream, or have finished."""
         computed = self._npu.Event()
         computed.record()
-        self._stores[job] = self._thread.submit(self._store, job, pairs, computed)
+        self._stores[job] = self._thread.submit(self._store, job, pairs, computed.synchronize)
 
     def load(self, job: int, pairs: Sequence[Pair]) -> None:
         self._loads[job] = _Load(self._copier.plan(pairs), self._size(pairs))
@@ -88,8 +88,8 @@ class Transfers:
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
 
-    def _store(self, job: int, pairs: Sequence[Pair], computed: Any) -> Finished:
-        computed.synchronize()
+    def _store(self, job: int, pairs: Sequence[Pair], wait_until_computed: Callable[[], None]) -> Finished:
+        wait_until_computed()
         started = time.perf_counter()
         self._copier.to_host(self._copier.plan(pairs))
         return Finished(job, True, self._size(pairs), time.perf_counter() - started)

@@ -6,16 +6,15 @@ understands one reply alone, the expected one. Whatever else a server may say is
 
 from collections.abc import Generator, Sequence
 from io import BufferedReader
-from typing import Any
 
-from valkey import exceptions
+from valkey import Valkey, exceptions
 
 
 class Unexpected(Exception):
     """The reply was not these fields at these lengths."""
 
 
-def receive(client: Any, key: str, batches: Sequence[dict[str, memoryview]]) -> Generator[memoryview, None, None]:
+def receive(client: Valkey, key: str, batches: Sequence[dict[str, memoryview]]) -> Generator[memoryview, None, None]:
     """One command for each batch. Yields each field's buffer once it is full. Close it if you stop early."""
     connection = client.connection_pool.get_connection("HMGET")
     try:

@@ -121,6 +121,7 @@ def _kind_of(error: Exception) -> type[OSError]:
 
 
 def _parse(url: str) -> dict[str, Any]:
+    """The keywords of a `ConnectionPool`, for which the client has no type."""
     scheme, separator, _ = url.partition("://")
     if separator and "sentinel" in scheme.lower():
         raise ValueError(NO_SENTINEL)

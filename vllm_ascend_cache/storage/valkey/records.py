@@ -4,6 +4,7 @@ import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import cast
 
 from valkey import Valkey, exceptions
 
@@ -35,15 +36,14 @@ class RecordKeys:
         key = epoch_key(namespace)
         with self._guarded():
             client = self.nodes.client_for(key)
-            while not (epoch := client.get(key)) or len(epoch) != EPOCH_BYTES:
+            while not (epoch := self._get(key)) or len(epoch) != EPOCH_BYTES:
                 if epoch is not None:
                     client.delete(key)
                 client.set(key, new_epoch(), ex=self._ttl, nx=True)
             return epoch
 
     def find_epoch(self, namespace: bytes) -> bytes | None:
-        with self._guarded():
-            epoch = self.nodes.client_for(key := epoch_key(namespace)).get(key)
+        epoch = self._get(epoch_key(namespace))
         return epoch if epoch and len(epoch) == EPOCH_BYTES else None
 
     def renew_epoch(self, namespace: bytes, reset_time: int = 0) -> None:
@@ -70,10 +70,8 @@ class RecordKeys:
 
     def erasures(self) -> Erasures:
         known = self._erasures
-        with self._guarded():
-            client = self.nodes.client_for(_ERASURES)
-            if (client.hmget(_ERASURES, ["head"])[0] or b"") != known.head:
-                known = self._erasures = Erasures.decode(client.hmget(_ERASURES, ["record"])[0] or b"")
+        if self._erasures_field("head") != known.head:
+            known = self._erasures = Erasures.decode(self._erasures_field("record"))
         return known
 
     def add_erasures(self, erasures: Erasures) -> None:
@@ -82,8 +80,16 @@ class RecordKeys:
             self.nodes.client_for(_ERASURES).hset(_ERASURES, mapping={"head": record[:HEAD_BYTES], "record": record})
 
     def _model(self, namespace: bytes) -> ModelRecord:
+        return ModelRecord.decode(self._get(_model_key(namespace)))
+
+    def _get(self, key: str) -> bytes | None:
+        """The client's types cover its asynchronous twin too, so each reply needs a cast."""
         with self._guarded():
-            return ModelRecord.decode(self.nodes.client_for(key := _model_key(namespace)).get(key))
+            return cast("bytes | None", self.nodes.client_for(key).get(key))
+
+    def _erasures_field(self, name: str) -> bytes:
+        with self._guarded():
+            return cast("list[bytes | None]", self.nodes.client_for(_ERASURES).hmget(_ERASURES, [name]))[0] or b""
 
     @contextmanager
     def _locked(self) -> Iterator[None]:

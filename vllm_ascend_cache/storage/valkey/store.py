@@ -12,9 +12,10 @@ from contextlib import closing, suppress
 from functools import cache, partial
 from itertools import groupby, islice, zip_longest
 from operator import itemgetter
-from typing import Any
+from typing import cast
 
-from valkey import exceptions
+from valkey import Valkey, exceptions
+from valkey.client import Pipeline
 
 from vllm_ascend_cache.storage.base import Entry, Usage
 from vllm_ascend_cache.storage.format import (
@@ -173,7 +174,7 @@ class ValkeyStore(RecordKeys):
             self._for_each(keys[start : start + _KEYS_PER_BATCH], lambda batch, key: batch.unlink(key))
         return usage
 
-    def _for_each(self, keys: Sequence[str], add_command: Callable[[Any, str], object]) -> list[bool]:
+    def _for_each(self, keys: Sequence[str], add_command: Callable[[Pipeline, str], object]) -> list[bool]:
         """One command for each key, since one with several would cross slots; and one round trip for each node."""
         with self._guarded():
             by_node = defaultdict(list)
@@ -202,10 +203,10 @@ class ValkeyStore(RecordKeys):
         return True
 
 
-def _info(client: Any) -> dict[str, Any]:
+def _info(client: Valkey) -> dict[str, object]:
     """Empty without the permission."""
     try:
-        return client.info()
+        return cast("dict[str, object]", client.info())
     except exceptions.ResponseError:
         return {}
 
@@ -225,10 +226,10 @@ def _batches(header: memoryview, payload: Sequence[memoryview]) -> list[dict[str
     return [dict(fields[start : start + _PARTS_PER_COMMAND]) for start in range(0, len(fields), _PARTS_PER_COMMAND)]
 
 
-def _fields(client: Any, key: str) -> Iterator[bytes]:
+def _fields(client: Valkey, key: str) -> Iterator[bytes]:
     """The header, then each part."""
     try:
-        count = client.hlen(key)
+        count = cast(int, client.hlen(key))
     except exceptions.ResponseError as error:
         if "WRONGTYPE" in str(error):
             raise Damaged("it is not a hash") from None
@@ -239,7 +240,7 @@ def _fields(client: Any, key: str) -> Iterator[bytes]:
         names = [
             str(index - 1) if index else "header" for index in range(start, min(count, start + _PARTS_PER_COMMAND))
         ]
-        values = client.hmget(key, names)
+        values = cast("list[bytes]", client.hmget(key, names))
         if None in values:
             raise Damaged("a part of it is missing") if any(values) or client.hlen(key) == count else _Gone
         yield from values
