@@ -31,7 +31,8 @@ class PrefillSpeed:
         self._num_tokens += num_tokens
         if self._num_in_flight and self._num_steps < _MOST_STEPS_IN_A_SAMPLE:
             return
-        # As in a least-squares fit. A small step's time is mostly its fixed cost, which no hit saves.
+        # Steps are weighted as in a least-squares fit.
+        # A small step's time is mostly its fixed cost, which no hit saves.
         weight = self._num_tokens**2 / self._num_steps
         self._weight = min(self._weight, _MEMORY) + weight
         before, sample = self.seconds_per_token or 0.0, (now - self._began_at) / self._num_tokens

@@ -72,7 +72,7 @@ class Publisher:
         self._cells = _open_page(address) if address else None
         self._shared = []
         if "PROMETHEUS_MULTIPROC_DIR" in os.environ:
-            # Not Gauge and Counter: they choose their storage on import, which in a forked engine was too early.
+            # Gauge and Counter will not do: they choose their storage on import, too early in a forked engine.
             writer = f"{os.getpid()}-{secrets.token_hex(4)}"
             shared_value = MultiProcessValue(lambda: writer)
             for one in series:

@@ -25,7 +25,7 @@ def create(parent: Path = SHM) -> Path:
     """This process uses it until it ends. Also removes any whose janitor was killed with its users."""
     for old in parent.glob(f"{_PREFIX}*"):
         _remove_if_unused(old)
-    # Under another name until it is locked, or somebody else's sweep could take it.
+    # It has another name until it is locked, so that nobody else's sweep can take it.
     new = Path(tempfile.mkdtemp(prefix=".", dir=parent))
     use(new)
     directory = new.rename(parent / f"{_PREFIX}{new.name[1:]}")

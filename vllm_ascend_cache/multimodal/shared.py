@@ -39,7 +39,7 @@ class SharedCache:
             self.flush()
         for key, identity in identities.items():
             with self._forgiving():
-                # A copy, since a mapped file that someone truncates would kill the server.
+                # This reads a copy, since a mapped file that someone truncates would kill the server.
                 if (payload := self._storage.read(identity)) is not None:
                     found[key] = payload
         if found:

@@ -51,7 +51,7 @@ class GeneratorCache:
         for index, row in enumerate(rows):
             if row.generator is not None and row.position >= 0:
                 words[index] = self._stream(row.generator).words(row.position, count)
-        # In float64, since an unlikely token wins only on a tiny variate, which comes from a uniform close to 1.
+        # This uses float64, since an unlikely token wins only on a tiny variate, from a uniform close to 1.
         uniforms = words + 0.5
         uniforms *= 2.0**-32
         return np.negative(np.log(uniforms, out=uniforms), out=uniforms)

@@ -93,7 +93,7 @@ def _count_on_host(row: Row, vocab: int) -> np.ndarray:
 
     counts = np.bincount(in_vocabulary(row.output[: max(0, row.position - 1)]), minlength=vocab).astype(np.float32)
     if row.options.repetition_penalty != 1:
-        counts[in_vocabulary(row.prompt)] += _IN_PROMPT  # Once, however often an index comes.
+        counts[in_vocabulary(row.prompt)] += _IN_PROMPT  # A repeated index is added to only once.
     return counts
 
 

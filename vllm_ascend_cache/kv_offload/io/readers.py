@@ -32,7 +32,7 @@ class Readers:
 
     def __init__(self, link: StorageLink) -> None:
         self._link = link
-        # Apart, so that a lookup never waits behind a long restore.
+        # Lookups have their own thread, so that one never waits behind a long restore.
         self._lookups = self._start("lookup", 1)
         self._reads = self._start("read", NUM_READERS)
 

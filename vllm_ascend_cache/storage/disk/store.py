@@ -109,7 +109,7 @@ class DiskStore(RecordFiles):
                 num_evicted += count
                 if has_row:
                     index.add([(name, identity.namespace, size, time.time())])
-        # Once the row is committed, and under the lock, so that whoever evicts the row finds this file too.
+        # The file is made after the row's commit and under the lock, so that whoever evicts the row finds it too.
         with transaction(self.root) as index:
             if name not in index or self._files.exists(name):
                 return num_evicted

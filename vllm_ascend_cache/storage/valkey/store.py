@@ -77,7 +77,7 @@ class ValkeyStore(RecordKeys):
         return self._for_each([_key(one.name) for one in identities], lambda batch, key: batch.exists(key))
 
     def refresh(self, identities: Sequence[StorageKey]) -> list[bool]:
-        # The tail first, so that the head outlives it; and the epoch outlives them all.
+        # The tail is renewed first, so that the head outlives it, and the epoch outlives them all.
         keys = [*(_key(one.name) for one in reversed(identities)), epoch_key(identities[0].namespace)]
         return self._for_each(keys, lambda batch, key: batch.expire(key, self._ttl))[-2::-1]
 
@@ -91,7 +91,7 @@ class ValkeyStore(RecordKeys):
                 verify_is(identity, bytes(next(fields)), fields)
             return True
 
-        # Through the client, which tells what is wrong, and takes fields that were cut elsewhere.
+        # The fallback reads through the client, which tells what is wrong, and takes fields that were cut elsewhere.
         def check(header: bytes, parts: Iterator[bytes]) -> None:
             verify_is(identity, header, _scatter(parts, payload))
 
@@ -132,7 +132,7 @@ class ValkeyStore(RecordKeys):
             if (header := parse_if_whole(field)) is None:
                 return Entry(_name(key), None, 0)
             last_used = None
-            # An error, for a user who may not ask.
+            # It is an error if the user may not ask.
             if isinstance(seconds_left, int) and seconds_left >= 0:
                 last_used = time.time() - max(0, ttl_of(header.identity.namespace) - seconds_left)
             return Entry(_name(key), header, HEADER_BYTES + header.payload_bytes, last_used)
