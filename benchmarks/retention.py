@@ -13,9 +13,10 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
+from rigs.traces import read_trace
 from rigs.traffic import TRAFFIC, generate
 from vllm_ascend_cache.tools.replay.caches.dense import Prompts, replay
-from vllm_ascend_cache.tools.replay.reader import Trace, read_trace
+from vllm_ascend_cache.tools.replay.reader import Trace
 
 SIZES = (500, 1_000, 2_000, 5_000, 10_000, 20_000, 50_000)
 MIN_GAINS = {2_000: 1.8, 5_000: 1.3, 10_000: 1.05}

@@ -16,9 +16,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from benchmarks.retention import hits, print_header, print_row
+from rigs.traces import read_trace
 from rigs.traffic import BREAK_LENGTH, Source, coding_agents
 from vllm_ascend_cache.tools.replay.caches.dense import Prompts
-from vllm_ascend_cache.tools.replay.reader import read_trace
 
 MIN_GAIN = 1.1
 # Users, blocks in a first prompt, the spread of a user's pauses, and the chance of a long break.

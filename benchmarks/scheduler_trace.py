@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rigs.scheduler import LINE, Rig
-from vllm_ascend_cache.tools.replay.reader import read_trace
+from rigs.traces import read_trace
 
 SCALE = 32
 BLOCK_SIZE = 512 // SCALE

@@ -1,6 +1,7 @@
 """Logs of OpenAI-style requests, with a real tokenizer."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -15,7 +16,7 @@ from rigs.harness import REAL_MODEL
 from rigs.recording import replayed
 from vllm_ascend_cache.tools.json_lines import TraceError
 from vllm_ascend_cache.tools.replay.tokenizing import LogTokenizer
-from vllm_ascend_cache.tools.request_log import read_requests
+from vllm_ascend_cache.tools.request_log import read_request
 
 RULES = "Answer in few words, and name your source. " * 30
 FIRST = [{"role": "system", "content": RULES}, {"role": "user", "content": "缓存是什么? " * 15}]
@@ -43,8 +44,7 @@ def log(tmp_path):
 
 
 def text_of(tokenizer, **body):
-    (request,) = read_requests([(1, body)])
-    (tokens,) = LogTokenizer(lambda: tokenizer, 128).prompts(request)
+    (tokens,) = LogTokenizer(lambda: tokenizer, 128).prompts(read_request(1, body))
     return tokenizer.decode(tokens)
 
 
@@ -87,10 +87,12 @@ def test_model_needs_its_tokenizer_files(tokenizer, log, tmp_path, capsys):
 
 
 @harness.full_except_on("0.35")
-def test_command_tokenises_in_a_process_of_its_own(tokenizer, log):
-    """This one has imported torch, and the command does not."""
+def test_command_tokenises_without_the_npu_driver(tokenizer, log, tmp_path):
+    """Where there is no driver, torch_npu cannot be imported."""
+    (tmp_path / "torch_npu.py").write_text("raise ImportError('libascend_hal.so: no such file')")
+    env = os.environ | {"PYTHONPATH": f"{tmp_path}:{os.environ['PYTHONPATH']}"}
     command = [sys.executable, "-m", "vllm_ascend_cache.tools.main", "replay", log, "--model", REAL_MODEL, "--json"]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=harness.ROOT)
+    done = subprocess.run(command, capture_output=True, text=True, cwd=harness.ROOT, env=env)
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout) == replayed(log, "--model", REAL_MODEL)
 
@@ -99,6 +101,7 @@ def test_command_tokenises_in_a_process_of_its_own(tokenizer, log):
 def test_log_gives_what_the_server_records_of_the_same_requests(log, tmp_path):
     trace = tmp_path / "trace.jsonl"
     with harness.server(REAL_MODEL, tmp_path, harness.FORK | {"VLLM_ASCEND_CACHE_TRACE_FILE": str(trace)}) as server:
-        for request in read_requests(enumerate(BODIES)):
+        for body in BODIES:
+            request = read_request(1, body)
             assert server.post(request.path, **request.body, max_tokens=1).status_code == 200
     assert replayed(log, "--model", REAL_MODEL, "--blocks=50") == replayed(trace, "--model", REAL_MODEL, "--blocks=50")

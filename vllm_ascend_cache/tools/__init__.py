@@ -1,10 +1,1 @@
-"""The `vllm-ascend-cache` command."""
-
-from importlib import metadata
-
-
-def version() -> str:
-    try:
-        return metadata.version("vllm-ascend-cache")
-    except metadata.PackageNotFoundError:
-        return "(not installed)"
+"""The `vllm-ascend-cache` command. An engine never imports this package."""

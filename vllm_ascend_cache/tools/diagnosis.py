@@ -33,7 +33,7 @@ def stock_file_tier() -> tuple[Callable[..., object], Callable[..., object]]:
     from vllm.v1.kv_offload.tiering.fs import io
 
     if compat.is_before("0.30"):
-        return io.store_block, io.load_block
+        return io.store_block, io.load_block  # type: ignore[attr-defined]
     return (
         lambda path, buffer, offset, size: io.batch_store_block([path], buffer, [offset], size),
         lambda path, buffer, offset, size: io.batch_load_block([path], buffer, [offset], size),

@@ -15,10 +15,8 @@ LAYOUT = SlotLayout(BLOCK_SIZE, _LANE_BYTES, (BLOCK_BYTES,))
 
 def attention(device: torch.device, num_blocks: int, layers: int = LAYERS) -> list[torch.Tensor]:
     """Allocated as vllm-ascend does."""
-    shape, allocate = (
-        (num_blocks, HEADS * HEAD_SIZE // 16, BLOCK_SIZE, 16),
-        import_module("torch_npu").empty_with_format,
-    )
+    shape = (num_blocks, HEADS * HEAD_SIZE // 16, BLOCK_SIZE, 16)
+    allocate = import_module("torch_npu").empty_with_format
     return [allocate(size=shape, dtype=torch.float16, device=device, acl_format=FRACTAL_NZ) for _ in range(2 * layers)]
 
 

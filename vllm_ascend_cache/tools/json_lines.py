@@ -6,7 +6,8 @@ import json
 import re
 import zlib
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from contextlib import contextmanager
+from typing import TypeVar
 
 import msgspec
 
@@ -15,7 +16,7 @@ MAX_TEXT_LENGTH = 2 << 30
 MAX_LINES = 5_000_000
 
 # A line's number, and its object.
-Line = tuple[int, dict[str, Any]]
+Line = tuple[int, dict[str, object]]
 _T = TypeVar("_T")
 # What "surrogateescape" makes of a byte that is not UTF-8.
 _STRAY_BYTE = re.compile("[\udc80-\udcff]")
@@ -28,6 +29,19 @@ class TraceError(ValueError):
         super().__init__(message)
         # Which of several files, if the caller cannot tell.
         self.source = source
+
+
+def name_of(path: str) -> str:
+    return "standard input" if path == "-" else path
+
+
+@contextmanager
+def open_input(path: str) -> Iterator[io.BufferedReader]:
+    """Raises OSError or TraceError."""
+    with open(0 if path == "-" else path, "rb", closefd=path != "-") as file:
+        if file.isatty():
+            raise TraceError("it is a terminal; pipe the requests in, or name a file")
+        yield file
 
 
 def read_lines(file: io.BufferedReader) -> Iterator[Line]:
@@ -43,23 +57,21 @@ def read_lines(file: io.BufferedReader) -> Iterator[Line]:
                 " use a part of the file"
             )
         if content:
-            yield number, convert(number, _parse(number, content), dict)
+            yield number, _parse(number, content)
 
 
-def read_past_errors(
-    file: io.BufferedReader, max_line_length: int
-) -> Iterator[tuple[int, dict[str, Any] | TraceError]]:
+def read_past_errors(file: io.BufferedReader, max_length: int) -> Iterator[tuple[int, dict[str, object] | TraceError]]:
     """For a caller that keeps no line, so the file can have any size. A bad line gives its error for an object.
 
     Raises TraceError only if the rest of the file cannot be read.
     """
-    for number, line in _lines(file, max_line_length, "surrogateescape"):
+    for number, line in _lines(file, max_length, "surrogateescape"):
         try:
-            content = _content(number, line, max_line_length)
+            content = _content(number, line, max_length)
             if _STRAY_BYTE.search(content):
                 raise TraceError(f"line {number}: it is not UTF-8; save the file as UTF-8")
             if content:
-                yield number, convert(number, _parse(number, content), dict)
+                yield number, _parse(number, content)
         except TraceError as error:
             yield number, error
 
@@ -101,7 +113,7 @@ def _content(number: int, line: str, max_length: int) -> str:
     return line.lstrip("\ufeff").rstrip()
 
 
-def _parse(number: int, line: str) -> object:
+def _parse(number: int, line: str) -> dict[str, object]:
     if line.lstrip().startswith("[") or line.lstrip() == "{":
         raise TraceError(f"line {number}: expected one JSON object on each line; `jq -c '.[]'` converts a JSON array")
     if line.lstrip().startswith(("#", "//", "```")):
@@ -109,9 +121,10 @@ def _parse(number: int, line: str) -> object:
     if line.startswith("version https://git-lfs"):
         raise TraceError(f"line {number}: this is a Git LFS pointer, not the trace; run `git lfs pull`")
     try:
-        return json.loads(line, strict=False)
+        value = json.loads(line, strict=False)
     except json.JSONDecodeError as error:
         cause = "the line is cut short" if error.pos == len(line) else f"{error.msg} (column {error.colno})"
         raise TraceError(f"line {number}: not valid JSON: {cause}") from None
     except (RecursionError, ValueError):
         raise TraceError(f"line {number}: a value is nested too deeply or has too many digits") from None
+    return convert(number, value, dict)

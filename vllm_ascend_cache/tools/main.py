@@ -1,7 +1,7 @@
 """Dispatches to the subcommands.
 
-Each subcommand's module offers `add_parser(subparsers)` and sets `run=` to a function that takes
-the parsed arguments and returns the exit status. It imports anything heavy inside that function.
+Each is a package with `add_parser(subparsers)`. Its module `command` has `run(args)`, which returns the exit status.
+Only the chosen command is imported, so `--help` is quick.
 """
 
 import argparse
@@ -11,7 +11,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from vllm_ascend_cache.tools import version
+from vllm_ascend_cache import __version__
 
 _SUBCOMMANDS = ("doctor", "check", "warm", "bench", "replay", "store")
 
@@ -20,15 +20,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="vllm-ascend-cache", description="Tools for vLLM's KV cache on the Ascend 310P."
     )
-    parser.add_argument("--version", action="version", version=f"%(prog)s {version()}")
-    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", dest="command", required=True)
     for name in _SUBCOMMANDS:
         importlib.import_module(f"vllm_ascend_cache.tools.{name}").add_parser(subparsers)
     args = parser.parse_args(argv)
-    # Or vLLM's log would be mixed into the report.
+    # vLLM logs to standard output by default, where its log would be mixed into the report.
     os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
     try:
-        status = args.run(args)
+        status = importlib.import_module(f"vllm_ascend_cache.tools.{args.command}.command").run(args)
         sys.stdout.flush()
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
@@ -36,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         # The reader left, as `head` does. Python flushes again on exit, and must not fail then.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
-    return status or 0
+    return status
 
 
 if __name__ == "__main__":

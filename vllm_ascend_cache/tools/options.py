@@ -1,17 +1,20 @@
-"""Flags that the commands for a running server share."""
+"""Flags and kinds of value that several commands share."""
 
 import argparse
 from collections.abc import Callable
+from contextlib import suppress
 
 URL_HELP = "the server's address, such as http://127.0.0.1:8000, with or without /v1"
 KEY_HELP = "The API key comes from VLLM_API_KEY or OPENAI_API_KEY."
 
 
-def whole_number(least: int, most: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not (text.isdecimal() and least <= int(text) <= most):
-            raise argparse.ArgumentTypeError(f"use a whole number from {least} to {most:,}")
-        return int(text)
+def number(kind: type[int] | type[float], least: float, most: int) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        with suppress(ValueError):
+            if least <= kind(text) <= most:
+                return kind(text)
+        noun = "whole number" if kind is int else "number"
+        raise argparse.ArgumentTypeError(f"{text!r} is not a plain {noun} from {least:g} to {most}")
 
     return parse
 
@@ -20,14 +23,14 @@ def add_server_flags(parser: argparse.ArgumentParser, default_rank: int | None) 
     default = "the server chooses" if default_rank is None else default_rank
     parser.add_argument(
         "--data-parallel-rank",
-        type=whole_number(0, 9999),
+        type=number(int, 0, 9999),
         default=default_rank,
         metavar="N",
         help=f"which engine of a data-parallel server gets the requests (default: {default})",
     )
     parser.add_argument(
         "--timeout",
-        type=whole_number(1, 86400),
+        type=number(int, 1, 86400),
         default=600,
         metavar="SECONDS",
         help="how long to wait for one answer (default: %(default)s)",

@@ -1,36 +1,29 @@
 """Reads a log of OpenAI-style requests: one body on each line, or the batch format, which wraps it in `body`."""
 
-from collections.abc import Iterable, Iterator
-from itertools import starmap
-from typing import Any, Literal, NamedTuple
+from typing import NamedTuple
 
-from vllm_ascend_cache.tools.json_lines import Line, TraceError
+from vllm_ascend_cache.tools.json_lines import TraceError
 
-CHAT: Literal["/v1/chat/completions"] = "/v1/chat/completions"
-COMPLETIONS: Literal["/v1/completions"] = "/v1/completions"
+CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
 
 
 class LoggedRequest(NamedTuple):
     line_number: int
     # Where a server takes it.
-    path: Literal["/v1/chat/completions", "/v1/completions"]
+    path: str
     # As it was logged. Only its kind has been checked.
-    body: dict[str, Any]
+    body: dict[str, object]
     # The line's own field of that name, if it has one.
     timestamp: object
 
 
-def is_request(fields: dict[str, Any]) -> bool:
+def is_request(fields: dict[str, object]) -> bool:
     """Whether this line is a log's, and not a trace's."""
     return "hash_ids" not in fields and any(name in fields for name in ("messages", "prompt", "body", "input"))
 
 
-def read_requests(lines: Iterable[Line]) -> Iterator[LoggedRequest]:
-    """`lines` come from `json_lines.read_lines`. Raises TraceError."""
-    return starmap(read_request, lines)
-
-
-def read_request(number: int, fields: dict[str, Any]) -> LoggedRequest:
+def read_request(number: int, fields: dict[str, object]) -> LoggedRequest:
     """Raises TraceError."""
     body = fields.get("body", fields)
     if not isinstance(body, dict):

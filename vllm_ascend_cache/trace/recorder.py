@@ -49,10 +49,6 @@ class TraceRecorder:
             cause = "it is a symbolic link" if error.errno == errno.ELOOP else error.strerror or error
             raise ValueError(f"Cannot record a trace in {self._path}: {cause}.") from None
 
-    @property
-    def is_recording(self) -> bool:
-        return self._fd is not None
-
     def write(
         self, block_hashes: Sequence[bytes], input_length: int, output_length: int, arrival: float | None = None
     ) -> None:

@@ -30,6 +30,7 @@ class MockServer(ThreadingHTTPServer):
         self.answer: Callable[[Body], Response] = lambda body: completion()
         self.authorization: str | None = None
         self.max_model_len = 8192
+        self.prefix = self.query = ""
         self.paths: list[str] = []
         self.bodies: list[Body] = []
         self.ranks: set[str | None] = set()
@@ -48,7 +49,8 @@ class _Handler(BaseHTTPRequestHandler):
         if self.server.authorization not in (None, self.headers["Authorization"]):
             self._send(refusal(401, f"{self.headers['Authorization']} is wrong"))
         else:
-            self._send(pages.get(self.path, refusal(404, "Not Found")))
+            paths = {self.server.prefix + path + self.server.query: page for path, page in pages.items()}
+            self._send(paths.get(self.path, refusal(404, "Not Found")))
 
     def do_POST(self) -> None:
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))

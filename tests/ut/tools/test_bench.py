@@ -9,4 +9,4 @@ from vllm_ascend_cache.tools.main import main
 def test_a_number_out_of_range_is_refused(flag, value, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["bench", "sampler", flag, value])
-    assert f"{flag} takes" in capsys.readouterr().err
+    assert f"{flag}: {value!r} is not a plain whole number from 1 to" in capsys.readouterr().err

@@ -9,7 +9,8 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from vllm_ascend_cache.tools.doctor import host
+from vllm_ascend_cache import __version__
+from vllm_ascend_cache.tools.doctor import command
 from vllm_ascend_cache.tools.main import main
 
 
@@ -65,11 +66,10 @@ def test_a_trace_file_is_checked_and_left_as_it_was(doctor, tmp_path):
     assert doctor(TRACE_FILE=tmp_path)[1]["trace file"]["status"] == "failed"
 
 
-def test_the_command_tells_its_version(monkeypatch, capsys):
-    monkeypatch.setattr(metadata, "version", {"vllm-ascend-cache": "1.2.3"}.get)
+def test_the_command_tells_its_version(capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["--version"])
-    assert capsys.readouterr().out == "vllm-ascend-cache 1.2.3\n"
+    assert capsys.readouterr().out == f"vllm-ascend-cache {__version__}\n"
 
 
 def test_a_budget_beyond_the_disk_is_a_warning(doctor, tmp_path):
@@ -89,8 +89,8 @@ def test_a_device_check_that_crashes_is_reported(monkeypatch):
     real = subprocess.run
     crash = 'import os, sys; print(\'["loading", "ok", ""]\', file=open(sys.argv[1], \'w\'), flush=True); os._exit(9)'
     monkeypatch.setattr(
-        subprocess, "run", lambda command, **options: real([sys.executable, "-c", crash, command[-1]], **options)
+        subprocess, "run", lambda words, **options: real([sys.executable, "-c", crash, words[-1]], **options)
     )
-    findings = list(host._in_another_process())
+    findings = list(command._in_another_process())
     assert [one.status for one in findings] == ["ok", "failed", "skipped", "skipped", "skipped"]
     assert "status 9" in findings[1].detail

@@ -8,7 +8,7 @@ import pytest
 
 from tests.ut.tools.mock_server import completion, refusal
 from vllm_ascend_cache.tools.main import main
-from vllm_ascend_cache.tools.warm import sending
+from vllm_ascend_cache.tools.warm import command
 
 CHAT = {"messages": [{"role": "user", "content": "你好"}]}
 ONE_TOKEN = {"model": "base", "max_tokens": 1, "vllm_xargs": {"cache_from": "device"}}
@@ -65,12 +65,9 @@ def test_the_hits_of_every_prompt_are_added_up_by_cache(warm, server):
     assert "Already cached: 144 (48%): device 48, disk 96." in warm(lines, as_json=False)[1]
 
 
-def test_another_server_reports_through_its_usage_or_not_at_all(warm, server):
+def test_a_server_that_reports_no_hits_is_not_taken_for_an_empty_one(warm):
     assert warm([CHAT])[1]["cached_tokens"] is None
-    assert "--enable-prompt-tokens-details" in warm([CHAT], as_json=False)[1]
-    usage = {"prompt_tokens": 9, "prompt_tokens_details": {"cached_tokens": 4}}
-    server.answer = lambda body: (200, {"usage": usage, "choices": []})
-    assert warm([CHAT])[1]["cached_tokens"] == 4
+    assert "did not report its cache hits" in warm([CHAT], as_json=False)[1]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -82,7 +79,7 @@ def test_a_file_is_read_as_people_save_it(warm, server, encoding, pack):
 
 
 def test_each_bad_line_is_named_and_the_rest_go_on(warm, server, monkeypatch):
-    monkeypatch.setattr(sending, "MAX_LINE_LENGTH", 100)
+    monkeypatch.setattr(command, "MAX_LINE_LENGTH", 100)
     server.answer = lambda body: refusal(400, "too long") if body.get("prompt") == "refused" else completion()
     bad = {
         "not valid JSON": b'{"prompt": "a',
@@ -109,8 +106,8 @@ def test_what_comes_before_the_damage_in_a_gzip_file_is_warmed(warm):
 
 def test_no_more_than_the_concurrency_is_sent_or_read_ahead(warm, server, monkeypatch):
     read, answered, ahead, together = [], [], [], threading.Barrier(3, timeout=10)
-    real = sending.read_past_errors
-    monkeypatch.setattr(sending, "read_past_errors", lambda *args: (read.append(1) or line for line in real(*args)))
+    real = command.read_past_errors
+    monkeypatch.setattr(command, "read_past_errors", lambda *args: (read.append(1) or line for line in real(*args)))
 
     def answer(body):
         together.wait()
@@ -148,6 +145,19 @@ def test_it_stops_when_the_server_goes_away(warm, server):
 def test_the_url_can_have_any_usual_form(warm, server, scheme, form):
     assert warm([CHAT], url=form.format(server.url.replace("http://", scheme)))[0] == 0
     assert server.paths == ["/v1/chat/completions"]
+
+
+def test_a_gateways_prefix_and_query_are_kept(warm, server):
+    server.prefix, server.query = "/team%20a", "?key=a%2Bb%26c"
+    assert warm([CHAT], url=f"{server.url}/team%20a/v1/?key=a%2Bb%26c")[0] == 0
+    assert server.paths == ["/team%20a/v1/chat/completions?key=a%2Bb%26c"]
+
+
+@pytest.mark.parametrize("url", ["", "ftp://127.0.0.1", "http://", "127.0.0.1:0", "127.0.0.1:99999", "http://[::1"])
+def test_a_malformed_url_is_refused(warm, url):
+    status, summary, _ = warm([CHAT], url=url)
+    assert status == 2
+    assert "the URL is not valid" in summary["error"]
 
 
 @pytest.mark.parametrize("variable", ["VLLM_API_KEY", "OPENAI_API_KEY"])

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from rigs.traces import read_trace
 from vllm_ascend_cache import settings
 from vllm_ascend_cache.tools.replay.caches.dense import replay
-from vllm_ascend_cache.tools.replay.reader import read_trace
 from vllm_ascend_cache.trace import recorder
 from vllm_ascend_cache.trace.recorder import TraceRecorder
 
@@ -83,14 +83,15 @@ def test_full_disk_stops_the_recording_and_leaves_whole_lines(path, monkeypatch,
         patch.setattr(os, "write", full_write)
         writer.write([b"a"], 640, 1)
     writer.write([b"a"], 640, 1)
-    assert (writer.is_recording, hits(path), len(warnings)) == (False, [0], 1)
+    assert (hits(path), len(warnings)) == ([0], 1)
 
 
 def test_disk_that_is_full_at_the_start_does_not_raise(path, monkeypatch, warnings):
     with monkeypatch.context() as patch:
         patch.setattr(os, "open", no_space)
         writer = TraceRecorder(path, 640, 10_000)
-    assert not writer.is_recording
+    writer.write([b"a"], 640, 1)
+    assert not path.exists()
     assert "No space left" in warnings[0]
 
 

@@ -115,16 +115,14 @@ def _disk(directory: Path, num_blocks: int, repeats: int) -> Row:
                 write(*job)
             actions.append(lambda: list(pool.map(lambda job: read(*job), jobs)))
         ours, *stock = _rates(actions, num_blocks, repeats, lambda: drop_page_cache(directory.rglob("*")))
-    return Row(
-        "this host", "restore from the disk, with checksums", ours, "vLLM's fs tier, with none", next(iter(stock), None)
-    )
+    stock_rate = stock[0] if stock else None
+    return Row("this host", "restore from the disk, with checksums", ours, "vLLM's fs tier, with none", stock_rate)
 
 
 def _store(options: Settings, num_blocks: int, repeats: int) -> Row:
     assert options.store_url is not None
-    store = tier_specs.open_url(
-        options.store_url.get_secret_value(), options.model_copy(update={"store_ttl": _SECONDS_IN_STORE})
-    )
+    short_lived = options.model_copy(update={"store_ttl": _SECONDS_IN_STORE})
+    store = tier_specs.open_url(options.store_url.get_secret_value(), short_lived)
     from vllm_ascend_cache.storage.valkey.store import PREFIX
 
     keys, value = [f"{PREFIX}bench:{secrets.token_hex(8)}" for _ in range(num_blocks)], secrets.token_bytes(BLOCK_BYTES)

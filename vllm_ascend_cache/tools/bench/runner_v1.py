@@ -6,8 +6,8 @@ from functools import cache
 import torch
 from vllm import SamplingParams
 from vllm.config import VllmConfig
-from vllm.v1.sample.logits_processor import LogitsProcessors
-from vllm.v1.sample.metadata import SamplingMetadata
+from vllm.v1.sample.logits_processor import LogitsProcessors  # type: ignore[import-not-found]
+from vllm.v1.sample.metadata import SamplingMetadata  # type: ignore[import-not-found]
 
 from vllm_ascend_cache.adapters.worker.sampling import Sampling
 from vllm_ascend_cache.sampling.core import SamplerCore
@@ -22,13 +22,14 @@ def _set_up() -> None:
 
 
 def calls(core: SamplerCore, requests: Sequence[SamplingParams], vocab: int, device: torch.device) -> tuple[Call, Call]:
+    """Ours and stock. The seed of each request is its row."""
     _set_up()
     from vllm_ascend_cache.adapters.worker.sampler_v1 import AscendSampler310, Sampler
 
     def column(name: str) -> torch.Tensor:
         return torch.tensor([getattr(params, name) for params in requests], device=device)
 
-    generators = {row: torch.Generator(device=device).manual_seed(params.seed) for row, params in enumerate(requests)}
+    generators = {row: torch.Generator(device=device).manual_seed(row) for row in range(len(requests))}
     metadata = SamplingMetadata(
         temperature=column("temperature"),
         all_greedy=False,

@@ -2,7 +2,7 @@
 
 import argparse
 
-from vllm_ascend_cache.tools.options import KEY_HELP, URL_HELP, add_server_flags, whole_number
+from vllm_ascend_cache.tools.options import KEY_HELP, URL_HELP, add_server_flags, number
 
 
 def add_parser(subparsers: argparse._SubParsersAction) -> None:
@@ -17,16 +17,9 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
     parser.add_argument("--model", help="the model or LoRA adapter to test (default: the server's model)")
     parser.add_argument(
         "--wait",
-        type=whole_number(0, 3600),
+        type=number(int, 0, 3600),
         default=15,
         metavar="SECONDS",
         help="how long to wait for the test's blocks to reach each tier (default: %(default)s)",
     )
     add_server_flags(parser, default_rank=0)
-    parser.set_defaults(run=run)
-
-
-def run(args: argparse.Namespace) -> int:
-    from vllm_ascend_cache.tools.check.report import check
-
-    return check(args)

@@ -1,58 +1,59 @@
 """Asks the server for logprobs, and measures how far two answers are apart."""
 
-import itertools
 import math
 import secrets
 import time
-from typing import Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 import msgspec
 
+from vllm_ascend_cache.request_options import DEVICE
 from vllm_ascend_cache.tools.client import Client, RequestError
 from vllm_ascend_cache.tools.request_log import COMPLETIONS
 
-DEVICE = "device"
 # The most that vLLM allows by default.
 _NUM_LOGPROBS = 20
 # What vLLM reports for a token that cannot be drawn. It also stands for NaN.
 _LOWEST = -9999.0
+_NOT_EMPTY = msgspec.Meta(min_length=1)
 
 Logprobs = dict[str, float]
 
 
 class _Reported(msgspec.Struct):
     tokens: list[str]
-    top_logprobs: list[dict[str, float | None]]
+    top_logprobs: Annotated[list[Annotated[dict[str, float | None], _NOT_EMPTY]], _NOT_EMPTY]
 
 
 class Answer(NamedTuple):
     tokens: list[str]
     # The top ones at each position.
     logprobs: list[Logprobs]
-    # The tokens that each of the server's caches gave. None if it does not say.
-    hits: dict[str, int] | None
+    # The tokens that each of the server's caches gave. Empty if it does not say.
+    hits: dict[str, int]
     seconds: float
 
 
-class Asker:
-    """Its salts are new in each run, so it hits nobody's blocks and nobody hits its own."""
+def new_salt() -> str:
+    """With it, a request hits nobody's blocks and nobody hits its own."""
+    return f"check-{secrets.token_hex(16)}"
 
+
+class Asker:
     def __init__(self, client: Client, model: str) -> None:
         self._client, self._model = client, model
-        self._salts = (f"check-{secrets.token_hex(16)}" for _ in itertools.count())
-
-    def new_salt(self) -> str:
-        return next(self._salts)
 
     async def cold(self, prompt: list[int], **sampling: float) -> Answer:
         """It hits nothing, and leaves nothing in any cache."""
-        return await self._ask(prompt, self.new_salt(), {"cache_from": DEVICE, "cache_store": 0}, sampling)
+        return await self._ask(prompt, new_salt(), {"cache_from": DEVICE, "cache_store": 0}, sampling)
 
     async def cached(self, prompt: list[int], salt: str, cache: str = DEVICE) -> Answer:
         """It skips the caches that are nearer than `cache`, and stores what it computes."""
         return await self._ask(prompt, salt, {"cache_from": cache}, {})
 
-    async def _ask(self, prompt: list[int], salt: str, options: dict[str, Any], sampling: dict[str, float]) -> Answer:
+    async def _ask(
+        self, prompt: list[int], salt: str, options: dict[str, object], sampling: dict[str, float]
+    ) -> Answer:
         body = {
             **dict(model=self._model, prompt=prompt, cache_salt=salt, vllm_xargs=options, ignore_eos=True),
             # Not greedy, which leaves one finite logprob if the server reports them after its filters.
@@ -67,12 +68,7 @@ class Asker:
             reported = msgspec.convert(reply.choices[0]["logprobs"], _Reported)
         except (LookupError, msgspec.ValidationError):
             raise RequestError("the answer has no logprobs") from None
-        if not (reported.top_logprobs and all(reported.top_logprobs)):
-            raise RequestError("the answer has no logprobs")
-        hits = reply.hits
-        if hits is None and reply.num_cached_tokens is not None:
-            hits = {DEVICE: reply.num_cached_tokens}
-        return Answer(reported.tokens, list(map(_top, reported.top_logprobs)), hits, seconds)
+        return Answer(reported.tokens, list(map(_top, reported.top_logprobs)), reply.hits, seconds)
 
 
 def num_shared_positions(first: Answer, second: Answer) -> int:

@@ -3,16 +3,16 @@
 import asyncio
 import statistics
 import time
-from collections.abc import AsyncIterator
-from typing import Any, NamedTuple
+from collections.abc import AsyncIterator, Mapping
+from typing import NamedTuple
 
+from vllm_ascend_cache.request_options import CACHES, DEVICE
 from vllm_ascend_cache.tools.check import prompts
-from vllm_ascend_cache.tools.check.answers import DEVICE, Answer, Asker, difference, num_shared_positions
+from vllm_ascend_cache.tools.check.answers import Answer, Asker, difference, new_salt, num_shared_positions
 from vllm_ascend_cache.tools.check.scale import Scale
 from vllm_ascend_cache.tools.client import RequestError
 from vllm_ascend_cache.tools.finding import Finding, Status
 
-_CACHES = (DEVICE, "host", "disk", "store")
 # Three blocks of a dense model. A hybrid model's are larger, so the length doubles until there is a hit.
 _LENGTHS = [(384 << doublings) + prompts.TAIL_LENGTH for doublings in range(6)]
 _LONGEST_GOOD_TAIL = 64
@@ -24,7 +24,7 @@ _REPORT = "Please report this, with the output of `vllm-ascend-cache doctor`."
 
 class Result(NamedTuple):
     finding: Finding
-    figures: dict[str, Any]
+    figures: Mapping[str, object]
 
 
 class _Subject(NamedTuple):
@@ -38,7 +38,7 @@ class _Subject(NamedTuple):
 
     @property
     def num_cached(self) -> int:
-        return sum((self.repeated.hits or {}).values())
+        return sum(self.repeated.hits.values())
 
 
 async def run_checks(asker: Asker, max_model_len: int | None, wait: float) -> AsyncIterator[Result]:
@@ -63,8 +63,8 @@ async def run_checks(asker: Asker, max_model_len: int | None, wait: float) -> As
         wrong_block=min(difference(subject.cold, one) for one in changed),
     )
     yield _describe_cold(subject, scale, changed)
-    for cache in _CACHES:
-        if cache not in (subject.repeated.hits or {}):
+    for cache in CACHES:
+        if cache not in subject.repeated.hits:
             yield Result(Finding(cache, "skipped", "The server reports no such cache."), {})
             continue
         try:
@@ -102,7 +102,7 @@ async def _find_subject(asker: Asker, max_model_len: int | None) -> _Subject:
 
 
 async def _store(asker: Asker, length: int) -> _Subject:
-    tokens, salt = prompts.recall_prompt(length), asker.new_salt()
+    tokens, salt = prompts.recall_prompt(length), new_salt()
     return _Subject(tokens, salt, await asker.cached(tokens, salt), await asker.cached(tokens, salt))
 
 
@@ -110,9 +110,9 @@ async def _restore(asker: Asker, subject: _Subject, cache: str, wait: float) -> 
     """The answers that this cache had a part in. A tier is written in the background, so the first tries may miss."""
     restores: list[Answer] = []
     deadline, pause = time.monotonic() + wait, 0.1
-    while sum(_num_hit(one, cache) >= subject.num_cached for one in restores) < _NUM_RESTORES:
+    while sum(one.hits.get(cache, 0) >= subject.num_cached for one in restores) < _NUM_RESTORES:
         answer = await asker.cached(subject.tokens, subject.salt, cache)
-        if num_hit := _num_hit(answer, cache):
+        if num_hit := answer.hits.get(cache, 0):
             restores.append(answer)
         if num_hit < subject.num_cached:
             if time.monotonic() >= deadline:
@@ -120,10 +120,6 @@ async def _restore(asker: Asker, subject: _Subject, cache: str, wait: float) -> 
             await asyncio.sleep(pause)
             pause = min(2 * pause, 2)
     return restores
-
-
-def _num_hit(answer: Answer, cache: str) -> int:
-    return (answer.hits or {}).get(cache, 0)
 
 
 def _judge_seeds(alone: list[Answer], in_a_crowd: list[Answer]) -> Result:
@@ -146,7 +142,7 @@ def _judge_seeds(alone: list[Answer], in_a_crowd: list[Answer]) -> Result:
 
 
 def _no_hit(subject: _Subject) -> Result:
-    if subject.repeated.hits is None:
+    if not subject.repeated.hits:
         detail = "The server does not report its cache hits."
         advice = "Run this version of the plugin on the server, and give the address of the server, not of a router."
     else:
@@ -173,8 +169,8 @@ def _judge_restores(subject: _Subject, scale: Scale, cache: str, restores: list[
     if not restores:
         advice = "See the server's log and its vllm:kv_tier_* metrics. A busy tier may need a longer --wait."
         return Result(Finding(cache, "failed", "It did not return the test's blocks.", advice), {"hit_tokens": 0})
-    num_hit = max(_num_hit(one, cache) for one in restores)
-    seconds = statistics.median(one.seconds for one in restores if _num_hit(one, cache) == num_hit)
+    num_hit = max(one.hits.get(cache, 0) for one in restores)
+    seconds = statistics.median(one.seconds for one in restores if one.hits.get(cache, 0) == num_hit)
     from_cold = max(difference(subject.cold, one) for one in restores)
     # The same tokens are computed in the same shapes, so an idle server should agree to the bit.
     from_device = max(difference(subject.repeated, one) for one in restores)
@@ -187,10 +183,8 @@ def _judge_restores(subject: _Subject, scale: Scale, cache: str, restores: list[
     if from_cold > scale.limit:
         status, advice = "failed", f"WRONG BLOCK: rounding does not explain this. Stop using this cache. {_REPORT}"
     elif num_hit < subject.num_cached:
-        status, advice = (
-            "warning",
-            f"It returned only a part of the {subject.num_cached:,} tokens. Try a longer --wait.",
-        )
+        status = "warning"
+        advice = f"It returned only a part of the {subject.num_cached:,} tokens. Try a longer --wait."
     elif not scale.can_tell:
         status, advice = "warning", "The hit works, but this test cannot prove that its blocks are right."
     figures = dict(hit_tokens=num_hit, first_token_seconds=seconds, difference=from_cold, from_device=from_device)

@@ -2,10 +2,10 @@
 
 import json
 import sys
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
+from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -17,10 +17,11 @@ from vllm_ascend_cache.sampling.logprobs import prompt_logprobs
 from vllm_ascend_cache.sampling.rows import SATURATED, Options, Row
 from vllm_ascend_cache.settings import variable
 from vllm_ascend_cache.tools import diagnosis, geometry
-from vllm_ascend_cache.tools.doctor.host import DEVICE_CHECKS
+from vllm_ascend_cache.tools.doctor import DEVICE_CHECKS
 from vllm_ascend_cache.tools.finding import Finding
 
 _VOCAB = 151_936
+_RAW = "raw_logprobs"
 _OPTIONS = [
     Options(temperature=0, logprobs=3),
     Options(temperature=0.7, logprob_token_ids=[1, 2]),
@@ -59,7 +60,9 @@ class _BesideTheCpu(TorchDispatchMode):
         super().__init__()
         self.agrees: dict[str, bool] = {}
 
-    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, operator: OpOverload, types: object, args: Sequence[object] = (), kwargs: dict[str, object] | None = None
+    ) -> object:
         name, kwargs = operator.overloadpacket.__name__, kwargs or {}
         on_device = any(isinstance(one, torch.Tensor) and not one.is_cpu for one in tree_leaves((args, kwargs)))
         if not on_device or operator.is_view or "empty" in name or name in ("copy_", "_local_scalar_dense"):
@@ -91,16 +94,11 @@ def _sample(device: torch.device, full_sort: bool = False) -> list[int]:
     rows[2] = rows[2]._replace(grammar=pack([31, 32, 70_000, _VOCAB - 1], _VOCAB))
     fed = torch.ones(len(rows), dtype=torch.int32).to(device)
     tokens = []
-    for mode, count in [
-        ("raw_logprobs", len(rows)),
-        ("processed_logprobs", len(rows)),
-        ("raw_logprobs", 1),
-        ("raw_logprobs", 3),
-    ]:
+    for mode, count in [(_RAW, len(rows)), ("processed_logprobs", len(rows)), (_RAW, 1), (_RAW, 3)]:
         core = SamplerCore(mode, full_sort, lambda count: None)
         tokens.append(core.sample(logits[:count], rows[:count], inputs=lambda: fed).tokens)
         core.invalid_rows.flush()
-    prompt_logprobs(logits, tokens[0].long(), 2, "raw_logprobs")
+    prompt_logprobs(logits, tokens[0].long(), 2, _RAW)
     tokens.append(verify(tokens[0], tokens[0][:5].clone(), [3, 2, 0], 4).tokens.flatten())
     return torch.cat(tokens).tolist()
 
@@ -123,19 +121,16 @@ def _operators() -> str:
         _sample(diagnosis.first_npu()[0])
     if wrong := sorted(name for name, agrees in compared.agrees.items() if not agrees):
         raise _Mismatch(f"These differ from the CPU's: {', '.join(wrong)}.")
-    return (
-        f"All {len(compared.agrees)} that the sampler uses agree with the CPU's: {', '.join(sorted(compared.agrees))}."
-    )
+    names = sorted(compared.agrees)
+    return f"All {len(names)} that the sampler uses agree with the CPU's: {', '.join(names)}."
 
 
 def _sampler() -> str:
     device, expected = diagnosis.first_npu()[0], _sample(torch.device("cpu"))
     if _sample(device) == expected:
         return "It draws the tokens that it draws on the CPU."
-    is_mendable = _sample(device, full_sort=True) == expected
-    raise _Mismatch(
-        "It draws other tokens than on the CPU.", f"Set {variable('full_sort')}=1." if is_mendable else None
-    )
+    advice = f"Set {variable('full_sort')}=1." if _sample(device, full_sort=True) == expected else None
+    raise _Mismatch("It draws other tokens than on the CPU.", advice)
 
 
 def _block_copies() -> str:

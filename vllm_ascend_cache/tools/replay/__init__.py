@@ -1,15 +1,22 @@
-"""The arguments of `vllm-ascend-cache replay`. The work is in `run.py`, so that `--help` is quick."""
+"""`vllm-ascend-cache replay`: finds out how much cache some traffic needs."""
 
 import argparse
 import math
 import re
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
-POLICIES = ("default", "lru", "hits", "optimal")
+from vllm_ascend_cache.eviction import POLICIES
+from vllm_ascend_cache.tools.options import number
+
 ROUTES = ("round-robin", "prefix")
 MAX_REPLICAS = 256
 _LEAST_GIB, _MOST_GIB = 1e-6, 10**6
+
+
+class Refusal(Exception):
+    """Replay cannot go on, for a reason that the user can fix."""
 
 
 def add_parser(subparsers: argparse._SubParsersAction) -> None:
@@ -26,88 +33,43 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
         help="a Mooncake-format trace or a log of OpenAI-style requests, plain or gzip; - is standard input",
     )
     sizes = parser.add_mutually_exclusive_group()
-    sizes.add_argument(
-        "--blocks",
-        type=_number(int, 1, 10**9),
-        nargs="+",
-        action="extend",
-        metavar="N",
-        help="each replica's device cache, in blocks (default: six sizes, up to what the trace can use)",
-    )
-    sizes.add_argument(
-        "--gib",
-        type=_gib(_LEAST_GIB),
-        nargs="+",
-        action="extend",
-        metavar="G",
-        help="each replica's device cache for all its ranks together, such as 16 or 16GiB; needs --model",
-    )
+    add_size = partial(sizes.add_argument, nargs="+", action="extend")
+    add_list = partial(parser.add_argument, nargs="+", action="extend")
+    device = "each replica's device cache"
+    add_size("--blocks", type=number(int, 1, 10**9), metavar="N", help=f"{device}, in blocks (default: six sizes)")
+    add_size("--gib", type=_gib(_LEAST_GIB), metavar="G", help=f"{device} over all ranks, such as 16GiB; needs --model")
     for flag, meaning in [("--host-gib", "each replica's host tier"), ("--disk-gib", "the shared disk tier")]:
-        parser.add_argument(
-            flag, type=_gib(0), nargs="+", action="extend", metavar="G", help=f"{meaning}; 0 for none; needs --model"
-        )
+        add_list(flag, type=_gib(0), metavar="G", help=f"{meaning}; 0 for none; needs --model")
     parser.add_argument(
-        "--replicas",
-        type=_number(int, 1, MAX_REPLICAS),
-        metavar="N",
-        help="number of engines behind a router (default: 1)",
+        "--replicas", type=number(int, 1, MAX_REPLICAS), metavar="N", help="engines behind a router (default: 1)"
     )
-    parser.add_argument(
-        "--route", choices=ROUTES, nargs="+", action="extend", help="how requests reach the replicas (default: both)"
-    )
+    add_list("--route", choices=ROUTES, help="how requests reach the replicas (default: both)")
     parser.add_argument(
         "--block-size",
-        type=_number(int, 1, 10**6),
+        type=number(int, 1, 10**6),
         metavar="T",
         help="tokens for each id in the trace (default: read or inferred from the trace; 128 for a request log)",
     )
-    parser.add_argument(
-        "--policy",
-        choices=POLICIES,
-        nargs="+",
-        action="extend",
-        help="eviction policies to compare (default: default lru)",
-    )
+    add_list("--policy", choices=(*POLICIES, "optimal"), help="eviction policies to compare (default: default lru)")
     parser.add_argument(
         "--model",
         help="a model's directory or Hugging Face name, for sizes in GiB, saved prefill time and the tokenizer",
     )
     parser.add_argument(
         "--prefill-speed",
-        type=_number(float, 1e-3, 10**9),
+        type=number(float, 1e-3, 10**9),
         metavar="TOKENS_PER_S",
         help="your server's measured prefill speed (default: estimated from --model)",
     )
     parser.add_argument(
         "--max-num-batched-tokens",
-        type=_number(int, 1, 10**9),
+        type=number(int, 1, 10**9),
         default=2048,
         metavar="N",
         help="your server's value; it matters only for a hybrid model (default: %(default)s)",
     )
     parser.add_argument("--plot", type=Path, metavar="FILE", help="plot hit rate against size: .png, .svg, .pdf, .jpg")
     parser.add_argument("--json", action="store_true", help="print a JSON list instead of the table")
-    parser.set_defaults(run=_run)
-
-
-def _run(args: argparse.Namespace) -> int:
-    from vllm_ascend_cache.tools.replay.run import run
-
-    return run(args)
-
-
-def _number(kind: Callable[[str], float], low: float, high: float) -> Callable[[str], float]:
-    def parse(text: str) -> float:
-        try:
-            value = kind(text)
-        except ValueError:
-            value = math.nan
-        if not low <= value <= high:
-            noun = "whole number" if kind is int else "number"
-            raise argparse.ArgumentTypeError(f"{text!r} is not a plain {noun} from {low:g} to {high}")
-        return value
-
-    return parse
 
 
 def _gib(low: float) -> Callable[[str], float]:

@@ -1,9 +1,7 @@
 """From the files on the command line to one trace."""
 
-import io
 import itertools
 import os
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -13,12 +11,12 @@ from typing import TYPE_CHECKING, NamedTuple
 from tqdm import tqdm
 
 from vllm_ascend_cache.settings import variable
-from vllm_ascend_cache.tools.json_lines import MAX_TEXT_LENGTH, TraceError, read_lines
+from vllm_ascend_cache.tools.json_lines import MAX_TEXT_LENGTH, TraceError, name_of, open_input, read_lines
+from vllm_ascend_cache.tools.replay import Refusal
 from vllm_ascend_cache.tools.replay.model import BLOCK_STEP
 from vllm_ascend_cache.tools.replay.reader import Trace, TraceReader
-from vllm_ascend_cache.tools.replay.refusal import Refusal
 from vllm_ascend_cache.tools.replay.tokenizing import LogTokenizer
-from vllm_ascend_cache.tools.request_log import is_request, read_requests
+from vllm_ascend_cache.tools.request_log import is_request
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -32,10 +30,6 @@ class Inputs(NamedTuple):
     warnings: list[str]
 
 
-def name_of(path: str) -> str:
-    return "standard input" if path == "-" else path
-
-
 def read_inputs(paths: Sequence[str], block_size: int | None, model: str | None) -> Inputs:
     """Raises Refusal."""
     _check_files(paths)
@@ -45,7 +39,7 @@ def read_inputs(paths: Sequence[str], block_size: int | None, model: str | None)
     kinds: dict[bool, str] = {}
     for path in paths:
         name = name_of(path)
-        with _naming(name), _open(path) as file:
+        with _naming(name), open_input(path) as file:
             rest = read_lines(file)
             if (first := next(rest, None)) is None:
                 continue
@@ -54,7 +48,7 @@ def read_inputs(paths: Sequence[str], block_size: int | None, model: str | None)
             if len(kinds) > 1:
                 raise Refusal(f"{kinds[True]} is a request log and {kinds[False]} is a trace; give only one kind")
             with tqdm(itertools.chain([first], rest), "Reading", unit="req", leave=False, disable=None) as lines:
-                reader.add(name, tokenizer.trace_lines(read_requests(lines)) if is_log else lines)
+                reader.add(name, tokenizer.trace_lines(lines) if is_log else lines)
     with _naming(", ".join(map(name_of, paths))):
         trace = reader.merged()
 
@@ -85,14 +79,6 @@ def _check_files(paths: Sequence[str]) -> None:
 
 
 @contextmanager
-def _open(path: str) -> Iterator[io.BufferedReader]:
-    with open(0 if path == "-" else path, "rb", closefd=path != "-") as file:
-        if file.isatty():
-            raise TraceError("it is a terminal; pipe a trace in, or name a file")
-        yield file
-
-
-@contextmanager
 def _naming(name: str) -> Iterator[None]:
     try:
         yield
@@ -107,17 +93,19 @@ def _load_tokenizer(model: str | None) -> "PreTrainedTokenizerBase":
         raise TraceError("a request log with text needs --model, for its tokenizer")
     path = Path(model).expanduser()
     place = str(path.parent if path.is_file() else path) if path.exists() else model
-    if "torch" not in sys.modules:
-        # A tokenizer works without torch, which would load torch_npu, and that fails where there is no driver.
-        sys.modules.update(dict.fromkeys(["torch", "torchvision"]))  # type: ignore[arg-type]
-        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    # Transformers imports torch, which would load torch_npu, and that fails where there is no driver.
+    os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     try:
         import jinja2  # noqa: F401
-        from transformers import AutoTokenizer
+        from transformers import AutoTokenizer, PretrainedConfig
     except ImportError:
         raise Refusal("a request log with text needs `pip install transformers jinja2`") from None
     try:
-        tokenizer = AutoTokenizer.from_pretrained(place, trust_remote_code=False)
+        # The model's own class of configuration would import its modelling libraries, such as torchvision.
+        model_type = PretrainedConfig.get_config_dict(place)[0].get("model_type", "")
+        config = PretrainedConfig(model_type=model_type, name_or_path=place)
+        tokenizer = AutoTokenizer.from_pretrained(place, config=config, trust_remote_code=False)
     except MemoryError:
         raise
     except Exception as error:  # Each kind of tokenizer, and each release of the hub's client, raises its own.

@@ -6,21 +6,18 @@ from typing import Annotated, NamedTuple
 
 import msgspec
 
+from vllm_ascend_cache.scheduling.admission import _ATTENTION_BLOCK_SIZE as BLOCK_STEP
+from vllm_ascend_cache.tools.replay import Refusal
 from vllm_ascend_cache.tools.replay.caches.block_cache import Shape
 
-# The 310P keeps KV in fp16, in blocks of a multiple of 128 tokens.
+# The 310P keeps KV in fp16.
 _VALUE_BYTES = 2
-BLOCK_STEP = 128
 # An assumption, for users who have not measured: a little under a third of one chip's 70 fp16 TFLOPS.
 ASSUMED_TFLOPS = 20
 _MAX_CONFIG_BYTES = 16 << 20
 
 _Size = Annotated[int, msgspec.Meta(ge=1, le=1 << 20)]
 _SizeOrZero = Annotated[int, msgspec.Meta(ge=0, le=1 << 20)]
-
-
-class ModelError(ValueError):
-    """The model's configuration cannot be found, or describes a cache that replay does not model."""
 
 
 class ModelCost(NamedTuple):
@@ -56,22 +53,24 @@ class _LinearAttention(msgspec.Struct):
 
 
 def model_cost(model: str) -> ModelCost:
-    """`model` is a directory, a config.json or a name on the Hugging Face Hub. Raises ModelError."""
+    """`model` is a directory, a config.json or a name on the Hugging Face Hub. Raises Refusal."""
     try:
         with _config_path(model).open("rb") as file:
             content = file.read(_MAX_CONFIG_BYTES + 1)
-    except OSError as error:
-        raise ModelError(f"cannot read {error.filename}: {error.strerror}") from None
-    if len(content) > _MAX_CONFIG_BYTES:
-        raise ModelError(f"it is over {_MAX_CONFIG_BYTES >> 20} MiB, and so no config.json")
-    try:
+        if len(content) > _MAX_CONFIG_BYTES:
+            raise ValueError(f"it is over {_MAX_CONFIG_BYTES >> 20} MiB, and so no config.json")
         fields = msgspec.convert(json.loads(content), dict)
         fields = msgspec.convert(fields.get("text_config") or fields.get("llm_config") or fields, dict)
         return _cost({name: value for name, value in fields.items() if value is not None})
+    except OSError as error:
+        cause = f"cannot read {error.filename}: {error.strerror}"
     except (json.JSONDecodeError, UnicodeError, RecursionError) as error:
-        raise ModelError(f"its config.json is not valid JSON: {error}") from None
+        cause = f"its config.json is not valid JSON: {error}"
     except msgspec.ValidationError as error:
-        raise ModelError(f"its config.json does not describe a supported decoder: {error}") from None
+        cause = f"its config.json does not describe a supported decoder: {error}"
+    except ValueError as error:
+        cause = str(error)
+    raise Refusal(f"--model {model}: {cause}")
 
 
 def _config_path(model: str) -> Path:
@@ -79,19 +78,19 @@ def _config_path(model: str) -> Path:
     if path.exists():
         return path / "config.json" if path.is_dir() else path
     if model.startswith(("/", ".", "~")) or model.count("/") > 1:
-        raise ModelError("there is no such directory")
+        raise ValueError("there is no such directory")
     try:
         from huggingface_hub import hf_hub_download
     except ImportError:
-        raise ModelError("there is no such directory, and a hub name needs `pip install huggingface_hub`") from None
+        raise ValueError("there is no such directory, and a hub name needs `pip install huggingface_hub`") from None
     try:
         return Path(hf_hub_download(model, "config.json"))
     except Exception as error:  # Each release of the client raises its own HTTP library's errors.
         cause = str(error).strip().partition("\n")[0]
-        raise ModelError(f"there is no such directory, and the hub gave no config.json: {cause}") from None
+        raise ValueError(f"there is no such directory, and the hub gave no config.json: {cause}") from None
 
 
-def _cost(fields: dict) -> ModelCost:
+def _cost(fields: dict[str, object]) -> ModelCost:
     config = msgspec.convert(fields, _Config)
     num_linear = _count_linear_layers(config, fields)
     head_dim = config.head_dim or -(-config.hidden_size // config.num_attention_heads)
@@ -115,7 +114,7 @@ def _cost(fields: dict) -> ModelCost:
         # vLLM cuts the layers of each kind into groups of one size, and a block holds one group's pages.
         num_attention = config.num_hidden_layers - num_linear
         if not num_attention:
-            raise ModelError("it has no attention layers; give sizes with --blocks")
+            raise ValueError("it has no attention layers; give sizes with --blocks")
         layers_per_block = num_attention
         hybrid = Shape(block_size, -(-num_linear // num_attention))
         page_bytes = block_size * kv_width * _VALUE_BYTES
@@ -125,17 +124,17 @@ def _cost(fields: dict) -> ModelCost:
     return ModelCost(bytes_per_token, hybrid, ASSUMED_TFLOPS * 1e12 / (2 * config.hidden_size * width), state_fill)
 
 
-def _count_linear_layers(config: _Config, fields: dict) -> int:
+def _count_linear_layers(config: _Config, fields: dict[str, object]) -> int:
     if "kv_lora_rank" in fields:
-        raise ModelError("it uses latent attention (MLA), which the 310P does not run; give sizes with --blocks")
+        raise ValueError("it uses latent attention (MLA), which the 310P does not run; give sizes with --blocks")
     others = {kind for kind in config.layer_types or () if kind not in ("full_attention", "linear_attention")}
     if any(name.startswith("mamba_") and name != "mamba_ssm_dtype" for name in fields):
         others.add("mamba")
     if others:
-        raise ModelError(f"replay does not model {', '.join(sorted(others))} layers; give sizes with --blocks")
+        raise ValueError(f"replay does not model {', '.join(sorted(others))} layers; give sizes with --blocks")
     if config.layer_types:
         if len(config.layer_types) != config.num_hidden_layers:
-            raise ModelError("in its config.json, layer_types and num_hidden_layers disagree")
+            raise ValueError("in its config.json, layer_types and num_hidden_layers disagree")
         return config.layer_types.count("linear_attention")
     if "linear_num_value_heads" in fields:
         return config.num_hidden_layers - config.num_hidden_layers // (config.full_attention_interval or 4)

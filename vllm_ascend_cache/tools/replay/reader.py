@@ -1,7 +1,6 @@
 """Reads Mooncake-format traces: JSON Lines with `input_length` and `hash_ids`."""
 
 import heapq
-import io
 import itertools
 import math
 from array import array
@@ -11,7 +10,7 @@ from typing import Annotated, NamedTuple
 
 import msgspec
 
-from vllm_ascend_cache.tools.json_lines import Line, TraceError, convert, read_lines
+from vllm_ascend_cache.tools.json_lines import Line, TraceError, convert
 
 MAX_IDS = 50_000_000
 # The fields by which several files can be merged, the best first.
@@ -46,13 +45,6 @@ class _Request(NamedTuple):
     def fits(self, block_size: int) -> bool:
         """A last, partial block may have an id or not."""
         return self.input_length // block_size <= len(self.keys) <= -(-self.input_length // block_size)
-
-
-def read_trace(file: io.BufferedReader, block_size: int | None = None) -> Trace:
-    """One file's requests, in its order. Raises TraceError."""
-    reader = TraceReader(block_size)
-    reader.add("", read_lines(file))
-    return reader.merged()
 
 
 class TraceReader:

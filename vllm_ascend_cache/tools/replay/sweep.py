@@ -7,12 +7,11 @@ from typing import NamedTuple
 
 from tqdm import tqdm
 
-from vllm_ascend_cache.tools.replay import ROUTES
+from vllm_ascend_cache.tools.replay import ROUTES, Refusal
 from vllm_ascend_cache.tools.replay.caches.block_cache import Shape
 from vllm_ascend_cache.tools.replay.caches.deployment import Deployment, replay_deployment, replay_optimal
 from vllm_ascend_cache.tools.replay.model import ModelCost
 from vllm_ascend_cache.tools.replay.reader import Trace
-from vllm_ascend_cache.tools.replay.refusal import Refusal
 from vllm_ascend_cache.tools.replay.report import Result
 
 NUM_DEFAULT_SIZES = 6
@@ -86,9 +85,8 @@ def _deployment(args: argparse.Namespace, trace: Trace, cost: ModelCost | None, 
 
 def _hit_tokens(trace: Trace, deployment: Deployment, policy: str, bar: tqdm) -> list[int]:
     """By tier, or as one figure for "optimal", which has no tiers."""
-    hits = (
-        zip(replay_optimal(trace, deployment)) if policy == "optimal" else replay_deployment(trace, deployment, policy)
-    )
+    is_optimal = policy == "optimal"
+    hits = zip(replay_optimal(trace, deployment)) if is_optimal else replay_deployment(trace, deployment, policy)
     totals: list[int] = []
     for hit in hits:
         totals = list(map(sum, itertools.zip_longest(totals, hit, fillvalue=0)))

@@ -5,12 +5,13 @@ import json
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from itertools import starmap
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from vllm_ascend_cache.tools.json_lines import Line, TraceError, convert
-from vllm_ascend_cache.tools.request_log import CHAT, LoggedRequest
+from vllm_ascend_cache.tools.request_log import CHAT, LoggedRequest, read_request
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -30,15 +31,15 @@ class _Completion(msgspec.Struct):
 
 class _Message(msgspec.Struct):
     role: str
-    content: str | list[str | dict[str, Any]] | None = None
-    tool_calls: list[dict[str, Any]] | None = None
+    content: str | list[str | dict[str, object]] | None = None
+    tool_calls: list[dict[str, object]] | None = None
 
 
 class _Chat(msgspec.Struct):
     messages: list[_Message]
-    tools: list[dict[str, Any]] | None = None
-    documents: list[dict[str, Any]] | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
+    tools: list[dict[str, object]] | None = None
+    documents: list[dict[str, object]] | None = None
+    chat_template_kwargs: dict[str, object] | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     add_special_tokens: bool = False
@@ -55,10 +56,10 @@ class LogTokenizer:
         self.num_media = 0
         self.model_names: set[str | None] = set()
 
-    def trace_lines(self, requests: Iterable[LoggedRequest]) -> Iterator[Line]:
+    def trace_lines(self, lines: Iterable[Line]) -> Iterator[Line]:
         """One for each prompt. Raises TraceError."""
         size = self._block_size
-        for request in requests:
+        for request in starmap(read_request, lines):
             scope = convert(request.line_number, request.body, _Scope)
             self.model_names.add(scope.model)
             for tokens in self.prompts(request):
@@ -100,15 +101,16 @@ class LogTokenizer:
         )
         # A server does not run a client's template either, unless it is told to.
         options.pop("chat_template", None)
+        logged = convert(request.line_number, request.body["messages"], list)
         try:
-            messages = list(map(self._prepare, request.body["messages"], chat.messages))
+            messages = list(map(self._prepare, logged, chat.messages))
             return tokenizer.apply_chat_template(messages, **options)
         except MemoryError:
             raise
         except Exception as error:  # A template is a program, and may raise anything.
             raise TraceError(f"line {request.line_number}: the chat template refuses it: {error}") from None
 
-    def _prepare(self, fields: dict[str, Any], message: _Message) -> dict[str, Any]:
+    def _prepare(self, fields: dict[str, object], message: _Message) -> dict[str, object]:
         content = message.content or ""
         prepared = {name: value for name, value in fields.items() if value is not None and name != "tool_calls"}
         prepared["content"] = content if isinstance(content, str) else "\n".join(map(self._text_of, content))
@@ -118,18 +120,19 @@ class LogTokenizer:
             prepared["reasoning_content"] = prepared["reasoning"]
         return prepared
 
-    def _text_of(self, part: str | dict[str, Any]) -> str:
+    def _text_of(self, part: str | dict[str, object]) -> str:
         if isinstance(part, str):
             return part
         for name in ("text", "refusal", "thinking"):
-            if isinstance(part.get(name), str):
-                return part[name]
+            if isinstance(text := part.get(name), str):
+                return text
         self.num_media += 1
         return hashlib.blake2s(json.dumps(part, sort_keys=True).encode(), digest_size=8).hexdigest()
 
 
-def _with_parsed_arguments(call: dict[str, Any]) -> dict[str, Any]:
+def _with_parsed_arguments(call: dict[str, object]) -> dict[str, object]:
     """Clients send them as JSON text, and templates expect an object."""
-    with suppress(KeyError, TypeError, ValueError):
-        return call | {"function": call["function"] | {"arguments": json.loads(call["function"]["arguments"] or "{}")}}
+    if isinstance(function := call.get("function"), dict):
+        with suppress(KeyError, TypeError, ValueError):
+            return call | {"function": function | {"arguments": json.loads(function["arguments"] or "{}")}}
     return call

@@ -4,7 +4,6 @@ import argparse
 import time
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
 
 from vllm_ascend_cache.common.sizes import gib
 from vllm_ascend_cache.storage import erasing
@@ -21,7 +20,7 @@ class _Selection:
         self._tenants = set(map(tenant_of, args.salt or ()))
         self._namespaces = {namespace for name in args.model or () for namespace in _namespaces_of(store, name)}
         self._used_before = None if args.older_than is None else time.time() - args.older_than
-        # Otherwise it only frees room, and an engine that still has a block may write it again.
+        # Any other clearing only frees room, and an engine that still has a block may write it again.
         self.is_erasure = self._used_before is None and not args.stale and not args.untagged
         self.is_everything = self.is_erasure and not self._tenants and not self._namespaces
         self._is_announced = False
@@ -66,7 +65,7 @@ class _Selection:
         return is_chosen
 
 
-def run(store: StorageBackend, args: argparse.Namespace) -> tuple[dict[str, Any], str]:
+def run(store: StorageBackend, args: argparse.Namespace) -> tuple[dict[str, object], str]:
     if args.salt and (args.model or args.untagged):
         reason = "a salt is erased for every model" if args.model else "an untagged entry has no known salt"
         raise ValueError(f"--salt cannot be given with {'--model' if args.model else '--untagged'}: {reason}")
@@ -81,14 +80,14 @@ def run(store: StorageBackend, args: argparse.Namespace) -> tuple[dict[str, Any]
             selection.announce()
     counts += selection.sweep()
 
-    result: dict[str, Any] = {"entries": counts["entries"], "bytes": counts["bytes"]}
+    result: dict[str, object] = {"entries": counts["entries"], "bytes": counts["bytes"]}
     lines = [f"{'Would remove' if args.dry_run else 'Removed'} {counts['entries']:,} entries, {gib(counts['bytes'])}."]
     if args.salt:
         result["unattributed"] = counts["unattributed"]
     if counts["unattributed"]:
         lines.append(
-            f"{counts['unattributed']:,} entries have no tag that says whose they are, since an earlier release wrote "
-            "them. A salt that is erased hits none of them. To remove them all, run store clear --untagged."
+            f"{counts['unattributed']:,} entries have no tag that says whose they are. "
+            "A salt that is erased hits none of them. To remove them all, run store clear --untagged."
         )
     if counts["age_unknown"]:
         result["age_unknown"] = counts["age_unknown"]

@@ -1,9 +1,9 @@
 """`store stats`: entries, bytes and last use, for each namespace."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from datetime import datetime, timezone
-from typing import Any
 
 from tqdm import tqdm
 
@@ -31,28 +31,27 @@ def scan(store: StorageBackend, with_times: bool) -> Iterator[list[Entry]]:
             progress.update(len(entries))
 
 
-def run(store: StorageBackend) -> tuple[dict[str, Any], str]:
+def run(store: StorageBackend) -> tuple[dict[str, object], str]:
     models, staleness = store.models(), Staleness(store)
-    # Under b"": entries whose header is damaged.
-    totals: dict[bytes, _Totals] = {}
+    # Entries whose header is damaged are counted under b"".
+    totals: dict[bytes, _Totals] = defaultdict(_Totals)
     for entry in (entry for entries in scan(store, with_times=True) for entry in entries):
         namespace = entry.header.identity.namespace if entry.header else b""
-        own = totals.get(namespace) or totals.setdefault(namespace, _Totals())
+        own = totals[namespace]
         own.entries += 1
         own.bytes += entry.num_bytes
         own.stale_entries += staleness.is_stale(entry)
         own.untagged_entries += not (entry.header and entry.header.tag)
         own.last_used = max(own.last_used, entry.last_used or 0)
-    rows = [
-        {"namespace": namespace.hex() or None, "models": models.get(namespace, [])}
-        | asdict(own)
-        | {"last_used": _iso(own.last_used)}
-        for namespace, own in sorted(totals.items(), key=lambda pair: -pair[1].bytes)
-    ]
+    rows, cells = [], []
+    for namespace, own in sorted(totals.items(), key=lambda pair: -pair[1].bytes):
+        names, last_used = models.get(namespace, []), _iso(own.last_used)
+        rows.append({"namespace": namespace.hex() or None, "models": names, **asdict(own), "last_used": last_used})
+        cells.append(_cells(namespace, names, own))
     count, size = sum(own.entries for own in totals.values()), sum(own.bytes for own in totals.values())
     lines = [f"{count:,} entries, {gib(size)}."]
     if rows:
-        lines += ["", table(list(map(_cells, rows)), left=("Model", "Namespace", "Last use"))]
+        lines += ["", table(cells, left=("Model", "Namespace", "Last use"))]
     return {"entries": count, "bytes": size, "namespaces": rows}, "\n".join(lines)
 
 
@@ -64,13 +63,13 @@ def _iso(seconds: float) -> str | None:
     return datetime.fromtimestamp(seconds, timezone.utc).isoformat(timespec="seconds") if seconds else None
 
 
-def _cells(row: dict[str, Any]) -> dict[str, str]:
+def _cells(namespace: bytes, names: list[str], own: _Totals) -> dict[str, str]:
     return {
-        "Model": ", ".join(map(printable, row["models"])) or "unknown",
-        "Namespace": (row["namespace"] or "damaged")[:SHOWN_DIGITS],
-        "Entries": f"{row['entries']:,}",
-        "Size": gib(row["bytes"]),
-        "Stale": f"{row['stale_entries']:,}",
-        "Untagged": f"{row['untagged_entries']:,}",
-        "Last use": row["last_used"] or "unknown",
+        "Model": ", ".join(map(printable, names)) or "unknown",
+        "Namespace": (namespace.hex() or "damaged")[:SHOWN_DIGITS],
+        "Entries": f"{own.entries:,}",
+        "Size": gib(own.bytes),
+        "Stale": f"{own.stale_entries:,}",
+        "Untagged": f"{own.untagged_entries:,}",
+        "Last use": _iso(own.last_used) or "unknown",
     }

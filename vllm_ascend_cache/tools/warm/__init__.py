@@ -2,7 +2,8 @@
 
 import argparse
 
-from vllm_ascend_cache.tools.options import KEY_HELP, URL_HELP, add_server_flags, whole_number
+from vllm_ascend_cache.request_options import MAX_PRIORITY
+from vllm_ascend_cache.tools.options import KEY_HELP, URL_HELP, add_server_flags, number
 
 
 def add_parser(subparsers: argparse._SubParsersAction) -> None:
@@ -21,28 +22,21 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
     parser.add_argument("--model", help="use this model for every line (default: the line's own, or the server's)")
     parser.add_argument(
         "--concurrency",
-        type=whole_number(1, 512),
+        type=number(int, 1, 512),
         default=4,
         metavar="N",
         help="how many requests to send at once (default: %(default)s)",
     )
     parser.add_argument(
         "--priority",
-        type=whole_number(0, 100),
+        type=number(int, 0, MAX_PRIORITY),
         metavar="N",
-        help="cache_priority, from 0 to 100: blocks with a higher priority are evicted later",
+        help=f"cache_priority, from 0 to {MAX_PRIORITY}: blocks with a higher priority are evicted later",
     )
     parser.add_argument(
         "--ttl",
-        type=whole_number(0, 10**9),
+        type=number(int, 0, 10**9),
         metavar="SECONDS",
         help="cache_ttl: how long the priority lasts (default: as long as the server allows)",
     )
     add_server_flags(parser, default_rank=None)
-    parser.set_defaults(run=run)
-
-
-def run(args: argparse.Namespace) -> int:
-    from vllm_ascend_cache.tools.warm.sending import warm
-
-    return warm(args)

@@ -28,11 +28,14 @@ class Summary:
     # Why it stopped before the end of the file.
     error: str | None = None
 
+    @property
+    def num_lines(self) -> int:
+        return self.warmed_lines + self.failed_lines + self.skipped_lines
+
     def add_reply(self, reply: Reply) -> None:
         self.prompt_tokens += reply.usage.prompt_tokens
-        if reply.num_cached_tokens is not None:
-            self.cached_tokens = (self.cached_tokens or 0) + reply.num_cached_tokens
-        for cache, num_tokens in (reply.hits or {}).items():
+        for cache, num_tokens in reply.hits.items():
+            self.cached_tokens = (self.cached_tokens or 0) + num_tokens
             self.cached_tokens_by_cache[cache] = self.cached_tokens_by_cache.get(cache, 0) + num_tokens
 
     def add_failure(self, line: int, error: str) -> None:
@@ -50,7 +53,7 @@ class Summary:
 
     def _cached(self) -> str:
         if self.cached_tokens is None:
-            return "The server did not report cached tokens; it may need --enable-prompt-tokens-details."
+            return "The server did not report its cache hits; it needs this version of the plugin."
         places = ", ".join(f"{cache} {count:,}" for cache, count in self.cached_tokens_by_cache.items())
         share = self.cached_tokens / self.prompt_tokens
-        return f"Already cached: {self.cached_tokens:,} ({share:.0%}){places and ': '}{places}."
+        return f"Already cached: {self.cached_tokens:,} ({share:.0%}): {places}."

@@ -12,7 +12,6 @@ from pathlib import Path
 import pytest
 
 from vllm_ascend_cache import eviction
-from vllm_ascend_cache.tools import replay as arguments
 from vllm_ascend_cache.tools.main import main
 from vllm_ascend_cache.tools.replay.caches.dense import replay
 
@@ -45,13 +44,14 @@ def test_optimal_equals_an_exhaustive_search(seed):
     assert sum(replay(prompts, "optimal", capacity)) == best_possible(prompts, capacity)
 
 
-def test_command_offers_every_policy_that_serves():
-    assert (*eviction.POLICIES, "optimal") == arguments.POLICIES
-
-
 def results(capsys, *args):
     assert main(["replay", *args, "--json"]) == 0
     return json.loads(capsys.readouterr().out)
+
+
+def test_command_offers_every_policy_that_serves(capsys, trace):
+    policies = [*eviction.POLICIES, "optimal"]
+    assert [row["policy"] for row in results(capsys, trace, "--blocks", "4", "--policy", *policies)] == policies
 
 
 def test_hit_rate_is_full_block_tokens_over_all_input_tokens(capsys, trace):

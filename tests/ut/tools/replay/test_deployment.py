@@ -3,7 +3,6 @@
 import pytest
 
 from rigs.traffic import generate
-from vllm_ascend_cache.kv_offload.scheduler import transient_states
 from vllm_ascend_cache.tools.replay.caches import tiers
 from vllm_ascend_cache.tools.replay.caches.block_cache import Shape
 from vllm_ascend_cache.tools.replay.caches.dense import replay
@@ -82,8 +81,7 @@ def test_hybrid_state_is_kept_where_a_prompt_leaves_what_the_disk_has():
 
 
 @pytest.mark.parametrize(("num_shared", "expected"), [(17, 0), (30, 18), (37, 36)])
-def test_few_passing_states_reach_the_disk(num_shared, expected):
-    assert tiers.PASSING_STATE_SPACING == transient_states._SPACING
+def test_few_transient_states_reach_the_disk(num_shared, expected):
     long = list(range(40))
     deployment = Deployment(HYBRID, 200, 200, 200, num_replicas=2, chunk_size=2)
     assert hits([long, [*long[:num_shared], 99]], deployment)[-1] == (0, 0, expected)

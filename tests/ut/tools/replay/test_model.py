@@ -4,7 +4,8 @@ import types
 
 import pytest
 
-from vllm_ascend_cache.tools.replay.model import ASSUMED_TFLOPS, ModelError, model_cost
+from vllm_ascend_cache.tools.replay import Refusal
+from vllm_ascend_cache.tools.replay.model import ASSUMED_TFLOPS, model_cost
 
 QWEN3_8B = {
     "hidden_size": 4096,
@@ -73,7 +74,7 @@ def test_hub_name_fetches_the_config_alone(save, monkeypatch):
 
     monkeypatch.setitem(sys.modules, "huggingface_hub", types.SimpleNamespace(hf_hub_download=hf_hub_download))
     assert model_cost("org/model") == model_cost(directory)
-    with pytest.raises(ModelError, match=r"the hub gave no config.json: 404 Client Error$"):
+    with pytest.raises(Refusal, match=r"the hub gave no config.json: 404 Client Error$"):
         model_cost("org/other")
 
 
@@ -91,5 +92,5 @@ def test_hub_name_fetches_the_config_alone(save, monkeypatch):
     ],
 )
 def test_unusable_config_is_refused_with_its_cause(save, config, cause):
-    with pytest.raises(ModelError, match=cause):
+    with pytest.raises(Refusal, match=cause):
         model_cost(save(config))

@@ -5,11 +5,12 @@ from pathlib import Path
 
 import pytest
 
+from rigs.traces import read_trace
 from vllm_ascend_cache.tools import json_lines
 from vllm_ascend_cache.tools.json_lines import TraceError, read_lines
 from vllm_ascend_cache.tools.replay import reader
 from vllm_ascend_cache.tools.replay.caches.dense import replay
-from vllm_ascend_cache.tools.replay.reader import TraceReader, read_trace
+from vllm_ascend_cache.tools.replay.reader import TraceReader
 
 
 def line(input_length, hash_ids, **others):

@@ -6,19 +6,19 @@ from vllm_ascend_cache.tools.json_lines import TraceError
 from vllm_ascend_cache.tools.replay.caches.dense import replay
 from vllm_ascend_cache.tools.replay.reader import TraceReader
 from vllm_ascend_cache.tools.replay.tokenizing import LogTokenizer
-from vllm_ascend_cache.tools.request_log import read_requests
+from vllm_ascend_cache.tools.request_log import read_request
 
 
 def hits(*lines):
     reader, tokenizer = TraceReader(), LogTokenizer(lambda: pytest.fail("token ids need no tokenizer"), 2)
-    reader.add("", tokenizer.trace_lines(read_requests(enumerate(lines, 1))))
+    reader.add("", tokenizer.trace_lines(enumerate(lines, 1)))
     return list(replay(reader.merged().prompts, "lru", 100))
 
 
 def test_bodies_come_back_whole_with_their_path():
     chat, completion = {"messages": [{"role": "user", "content": "Hi"}], "seed": 3}, {"prompt": ""}
     batched = {"custom_id": "a", "method": "POST", "url": "/v1/chat/completions", "body": chat}
-    assert [one[:3] for one in read_requests([(1, batched), (4, completion)])] == [
+    assert [read_request(1, batched)[:3], read_request(4, completion)[:3]] == [
         (1, "/v1/chat/completions", chat),
         (4, "/v1/completions", completion),
     ]

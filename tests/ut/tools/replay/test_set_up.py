@@ -2,7 +2,7 @@
 
 import gzip
 import json
-import signal
+import resource
 import sys
 from pathlib import Path
 
@@ -10,10 +10,8 @@ import pytest
 
 from tests.ut.tools.replay.test_command import results
 from vllm_ascend_cache.common import host_memory
-from vllm_ascend_cache.tools import replay as arguments
 from vllm_ascend_cache.tools.main import main
 from vllm_ascend_cache.tools.replay import sweep
-from vllm_ascend_cache.tools.replay.caches import routing
 
 
 @pytest.fixture
@@ -28,7 +26,6 @@ def save(path, *lines):
 
 
 def test_sizes_are_for_each_replica_and_rows_name_their_route(capsys, sized):
-    assert arguments.ROUTES == routing.ROUTES
     rows = results(capsys, *sized, "--replicas", "3", "--blocks", "2")
     assert [(row["replicas"], row["route"], row["blocks"], row["hit_tokens"]) for row in rows] == [
         (3, "round-robin", 2, 0),
@@ -103,19 +100,19 @@ def allocate_too_much(*_):
     return bytearray(sys.maxsize // 2)
 
 
-def keep_working(*_):
-    """Far longer than the command takes to look at the memory."""
-    for _ in range(10**9):
-        pass
+def keep_growing(*_):
+    """Each piece is small, so Linux would grant them all."""
+    return [bytearray(1 << 20) for _ in range(1024)]
 
 
-@pytest.mark.parametrize(("work", "room"), [(allocate_too_much, 1 << 40), (keep_working, 1 << 20)])
+@pytest.mark.parametrize(("work", "room"), [(allocate_too_much, 1 << 40), (keep_growing, 16 << 20)])
 def test_running_out_of_memory_is_a_message(capsys, monkeypatch, sized, work, room):
+    limits = resource.getrlimit(resource.RLIMIT_DATA)
     monkeypatch.setattr(sweep, "replay_deployment", work)
     monkeypatch.setattr(host_memory, "available", lambda: (room, ""))
     assert main(["replay", *sized]) == 2
     assert "error: out of memory; replay a part" in capsys.readouterr().err
-    assert signal.getitimer(signal.ITIMER_VIRTUAL) == (0, 0)
+    assert resource.getrlimit(resource.RLIMIT_DATA) == limits
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,6 @@
 from collections import deque
 from collections.abc import Callable
 
-ROUTES = ("round-robin", "prefix")
-
 # A shorter match, such as a system prompt that all share, would draw every request to one replica.
 _LEAST_SHARE_OF_PROMPT = 1 / 3
 _MOST_SHARES_OF_LOAD = 1.5
@@ -15,8 +13,6 @@ class Router:
     """Replay has no clock, so a replica's load is its share of the recent requests."""
 
     def __init__(self, route: str, num_replicas: int) -> None:
-        if route not in ROUTES:
-            raise ValueError(f"{route!r} is not a route: use one of {', '.join(ROUTES)}.")
         self._is_by_prefix = route == "prefix" and num_replicas > 1
         self._recent: deque[int] = deque()
         self._loads = [0] * num_replicas

@@ -5,11 +5,9 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from vllm_ascend_cache.eviction import RetentionPolicy
+from vllm_ascend_cache.kv_offload.scheduler.transient_states import _SPACING as TRANSIENT_STATE_SPACING
 from vllm_ascend_cache.tools.replay.caches.block_cache import BlockCache, Shape, num_leading
 from vllm_ascend_cache.tools.replay.caches.hybrid import States
-
-# As in the server: a passing state goes to the disk once this many times its bytes of attention have gone without one.
-PASSING_STATE_SPACING = 6
 
 
 class Disk:
@@ -43,8 +41,7 @@ class Tiers:
     """One replica's. Each request calls `restore`, and then `store`."""
 
     def __init__(self, shape: Shape, policy_name: str, host_capacity: int, disk: Disk | None) -> None:
-        self.host: BlockCache[RetentionPolicy[Hashable]]
-        self.host = BlockCache(RetentionPolicy(policy_name, host_capacity), host_capacity)
+        self.host = BlockCache(RetentionPolicy[Hashable](policy_name, host_capacity), host_capacity)
         self._shape = shape
         self._disk = disk
         # Of the running request.
@@ -117,7 +114,7 @@ class Tiers:
             self.host.policy.demote(key)
 
     def _write(self, disk: Disk, keys: Sequence[int], states: States) -> None:
-        spacing = PASSING_STATE_SPACING * self._shape.num_state_blocks * disk.state_fill
+        spacing = TRANSIENT_STATE_SPACING * self._shape.num_state_blocks * disk.state_fill
         last_written = 0
         for position, is_checkpoint in states.items():
             if is_checkpoint:

@@ -6,15 +6,16 @@ import json
 import sys
 import time
 from collections.abc import AsyncIterator
+from contextlib import aclosing
 
-from vllm_ascend_cache.tools import version
+from vllm_ascend_cache import __version__
 from vllm_ascend_cache.tools.check.answers import Asker
 from vllm_ascend_cache.tools.check.checks import Result, run_checks
-from vllm_ascend_cache.tools.client import RequestError, ServerError, connect
+from vllm_ascend_cache.tools.client import Client, RequestError, ServerError
 from vllm_ascend_cache.tools.finding import Finding
 
 
-def check(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> int:
     results: list[Result] = []
 
     async def collect() -> None:
@@ -46,19 +47,14 @@ def check(args: argparse.Namespace) -> int:
 
 
 async def _results(args: argparse.Namespace) -> AsyncIterator[Result]:
-    async with connect(args.url, args.timeout, args.data_parallel_rank) as client:
-        models = {model.id: model for model in await client.models()}
-        base = next(iter(models.values()))
-        if args.model and args.model not in models:
-            raise ServerError(f"--model {args.model} is not served; use {' or '.join(models)}")
-        model, vllm = args.model or base.id, await client.version()
-        # An adapter lists none.
-        max_model_len = models[model].max_model_len or base.max_model_len
+    async with aclosing(Client(args.url, args.timeout, args.data_parallel_rank)) as client:
+        served, vllm = await client.model(args.model), await client.version()
+        model, max_model_len = served.id, served.max_model_len
         detail = (
             f"{model}, context of {max_model_len or 'unknown'} tokens, vLLM {vllm or 'of unknown version'}, "
-            f"engine {args.data_parallel_rank}.\nChecked by vllm-ascend-cache {version()}."
+            f"engine {args.data_parallel_rank}.\nChecked by vllm-ascend-cache {__version__}."
         )
-        figures = dict(model=model, max_model_len=max_model_len, vllm_version=vllm, command_version=version())
+        figures = dict(model=model, max_model_len=max_model_len, vllm_version=vllm, command_version=__version__)
         yield Result(Finding("server", "ok", detail), figures)
         async for result in run_checks(Asker(client, model), max_model_len, args.wait):
             yield result

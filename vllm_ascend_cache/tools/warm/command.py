@@ -9,12 +9,12 @@ import os
 import signal
 import sys
 import time
-from typing import Any
+from contextlib import aclosing
 
 from tqdm import tqdm
 
-from vllm_ascend_cache.tools.client import Client, RequestError, ServerError, connect
-from vllm_ascend_cache.tools.json_lines import TraceError, read_past_errors
+from vllm_ascend_cache.tools.client import Client, RequestError, ServerError
+from vllm_ascend_cache.tools.json_lines import TraceError, name_of, open_input, read_past_errors
 from vllm_ascend_cache.tools.request_log import read_request
 from vllm_ascend_cache.tools.warm.bodies import options_of, warming_bodies
 from vllm_ascend_cache.tools.warm.summary import Summary
@@ -23,15 +23,13 @@ from vllm_ascend_cache.tools.warm.summary import Summary
 MAX_LINE_LENGTH = 64 << 20
 
 
-def warm(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> int:
     summary, started, status = Summary(), time.monotonic(), 2
-    name = "standard input" if args.file == "-" else args.file
+    name = name_of(args.file)
     try:
-        with open(0 if args.file == "-" else args.file, "rb", closefd=args.file != "-") as file:
-            if file.isatty():
-                raise TraceError("it is a terminal; pipe the requests in, or name a file")
+        with open_input(args.file) as file:
             asyncio.run(_Run(args, file, summary).send_all())
-        if not (summary.warmed_lines or summary.failed_lines or summary.skipped_lines):
+        if not summary.num_lines:
             raise TraceError("it has no requests")
         status = int(summary.failed_lines > 0)
     except ServerError as error:
@@ -47,7 +45,7 @@ def warm(args: argparse.Namespace) -> int:
 
     if args.json:
         print(json.dumps(dataclasses.asdict(summary), indent=2))
-    elif summary.warmed_lines or summary.failed_lines or summary.skipped_lines:
+    elif summary.num_lines:
         print(summary.text())
     if summary.error:
         print(f"vllm-ascend-cache warm: {summary.error}", file=sys.stderr)
@@ -66,13 +64,11 @@ class _Run:
 
     async def send_all(self) -> None:
         args = self._args
-        async with connect(args.url, args.timeout, args.data_parallel_rank) as client:
-            models = [model.id for model in await client.models()]
-            if args.model and args.model not in models:
-                raise ServerError(f"--model {args.model} is not served; use {' or '.join(models)}")
+        async with aclosing(Client(args.url, args.timeout, args.data_parallel_rank)) as client:
+            model = await client.model(args.model)
             unit = "B" if self._size else "line"
             with tqdm(desc="Warming", total=self._size, unit=unit, unit_scale=True, leave=False, disable=None) as bar:
-                senders = [asyncio.create_task(self._sender(client, models[0], bar)) for _ in range(args.concurrency)]
+                senders = [asyncio.create_task(self._sender(client, model.id, bar)) for _ in range(args.concurrency)]
                 try:
                     await asyncio.gather(*senders)
                 finally:
@@ -82,13 +78,13 @@ class _Run:
         if self._unreadable:
             raise self._unreadable
 
-    async def _sender(self, client: Client, base_model: str, bar: tqdm) -> None:
+    async def _sender(self, client: Client, default_model: str, bar: tqdm) -> None:
         try:
             for number, fields in self._lines:
                 # The reader closes the file after the last line.
                 position = self._file.tell() if self._size else 0
                 try:
-                    await self._send(client, base_model, number, fields)
+                    await self._send(client, default_model, number, fields)
                 except (TraceError, RequestError) as error:
                     cause = str(error).removeprefix(f"line {number}: ")
                     self._summary.add_failure(number, cause)
@@ -99,14 +95,16 @@ class _Run:
             # The requests in flight may finish.
             self._unreadable = error
 
-    async def _send(self, client: Client, base_model: str, number: int, fields: dict[str, Any] | TraceError) -> None:
+    async def _send(
+        self, client: Client, default_model: str, number: int, fields: dict[str, object] | TraceError
+    ) -> None:
         if isinstance(fields, TraceError):
             raise fields
         request = read_request(number, fields)
         if options_of(request).get("cache_store") == 0:
             self._summary.skipped_lines += 1
             return
-        model = self._args.model or request.body.get("model") or base_model
+        model = self._args.model or request.body.get("model") or default_model
         for body in warming_bodies(request, model, self._options):
             self._summary.add_reply(await client.generate(request.path, body))
         self._summary.warmed_lines += 1

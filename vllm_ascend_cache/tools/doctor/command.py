@@ -1,5 +1,6 @@
 """The doctor's checks that need neither vLLM nor a device, and the way to those that do."""
 
+import argparse
 import json
 import os
 import platform
@@ -19,15 +20,26 @@ from vllm_ascend_cache.multimodal.scratch import SHM
 from vllm_ascend_cache.settings import Settings, variable
 from vllm_ascend_cache.storage.disk import mounts
 from vllm_ascend_cache.storage.disk.store import DiskStore
+from vllm_ascend_cache.tools.doctor import DEVICE_CHECKS
 from vllm_ascend_cache.tools.finding import Finding
 from vllm_ascend_cache.upstream import versions
 
-DEVICE_CHECKS = ("loading", "device", "operators", "sampler", "block copies")
 _PACKAGES = ("vllm-ascend-cache", "vllm", "vllm-ascend", "torch", "torch-npu", "xxhash", "valkey")
 _DEVICE_SECONDS = 600
 
 
-def findings() -> Iterator[Finding]:
+def run(args: argparse.Namespace) -> int:
+    findings = []
+    for finding in _findings():
+        findings.append(finding)
+        if not args.json:
+            print(finding.text(), flush=True)
+    if args.json:
+        print(json.dumps([finding._asdict() for finding in findings], indent=2))
+    return int(any(finding.status == "failed" for finding in findings))
+
+
+def _findings() -> Iterator[Finding]:
     yield (installed := _versions())
     yield _registration()
     try:
@@ -38,18 +50,14 @@ def findings() -> Iterator[Finding]:
     else:
         yield _settings(options)
     room, bound = host_memory.available()
-    yield Finding(
-        "RAM",
-        "ok",
-        f"{gib(room)} {bound}. --kv-offloading-size can be {gib(max(0, room - host_memory.MARGIN))} at most.",
-    )
+    most = gib(max(0, room - host_memory.MARGIN))
+    yield Finding("RAM", "ok", f"{gib(room)} {bound}. --kv-offloading-size can be {most} at most.")
     yield from (_shm(), _disk(options), _store(options), _trace_file(options))
     if installed.status == "ok":
         yield from _in_another_process()
     else:
-        yield from (
-            Finding(check, "skipped", "It needs a supported vllm-ascend for the 310P.") for check in DEVICE_CHECKS
-        )
+        for check in DEVICE_CHECKS:
+            yield Finding(check, "skipped", "It needs a supported vllm-ascend for the 310P.")
 
 
 def _version(package: str) -> str | None:
@@ -120,9 +128,8 @@ def _disk(options: Settings) -> Finding:
         # With no budget, since a wrong one would evict what running engines have stored.
         used, free = store.maintain().num_bytes, shutil.disk_usage(store.root).free
     except (OSError, ValueError) as error:
-        return Finding(
-            "disk", "failed", str(error), f"Give {variable('disk_dir')} a directory that this user can write."
-        )
+        remedy = f"Give {variable('disk_dir')} a directory that this user can write."
+        return Finding("disk", "failed", str(error), remedy)
     detail = f"{gib(used)} of {gib(options.disk_size)} is used, and the file system has {gib(free)} free."
     advice = []
     if used + free < options.disk_size:
@@ -140,9 +147,8 @@ def _store(options: Settings) -> Finding:
         store.maintain()
         advice, count = store.advice(), len(store.nodes.primaries())
     except (OSError, ValueError) as error:
-        return Finding(
-            "store", "failed", str(error), f"Check the server, and {variable('store_url')} with its password."
-        )
+        remedy = f"Check the server, and {variable('store_url')} with its password."
+        return Finding("store", "failed", str(error), remedy)
     detail = f"{store.nodes.name} answers, with {count} primary node(s)."
     return Finding("store", "warning", detail, f"It {advice}.") if advice else Finding("store", "ok", detail)
 
@@ -178,10 +184,6 @@ def _in_another_process() -> Iterator[Finding]:
             ending = f"It did not end within {_DEVICE_SECONDS} s."
         made = [Finding(*json.loads(line)) for line in report.read_text().splitlines()]
     yield from made
-    for index, check in enumerate(DEVICE_CHECKS[len(made) :]):
-        advice = "Check the driver with `npu-smi info`, and report this output."
-        yield (
-            Finding(check, "skipped", "An earlier check broke off.")
-            if index
-            else Finding(check, "failed", ending, advice)
-        )
+    if unfinished := DEVICE_CHECKS[len(made) :]:
+        yield Finding(unfinished[0], "failed", ending, "Check the driver with `npu-smi info`, and report this output.")
+        yield from (Finding(check, "skipped", "An earlier check broke off.") for check in unfinished[1:])
