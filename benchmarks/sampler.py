@@ -16,8 +16,7 @@ from vllm_ascend_cache.sampling.race import VocabPartition
 from vllm_ascend_cache.sampling.rows import Options, Row
 from vllm_ascend_cache.tools.bench import DEFAULT_MODEL
 from vllm_ascend_cache.tools.bench.logits import model_logits, resized
-from vllm_ascend_cache.tools.bench.sampler import FILTERS, quickest_ms
-from vllm_ascend_cache.tools.bench.samplers import Samplers
+from vllm_ascend_cache.tools.bench.sampler import FILTERS, Samplers, quickest_ms
 
 BATCH, VOCAB = 32, 151_936
 

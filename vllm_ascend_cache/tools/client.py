@@ -117,9 +117,11 @@ class Client:
 
     async def _call(self, path: str, body: Mapping[str, object] | None, kind: type[_T], seconds: float) -> _T:
         method, url = "GET" if body is None else "POST", self._origin + self._prefix + path + self._query
-        timeout = aiohttp.ClientTimeout(total=seconds, sock_connect=_CONNECT_SECONDS)
+        limit = aiohttp.ClientTimeout(total=seconds, sock_connect=_CONNECT_SECONDS)
         try:
-            async with self._session.request(method, url, json=body, timeout=timeout, allow_redirects=False) as response:
+            async with self._session.request(
+                method, url, json=body, timeout=limit, allow_redirects=False
+            ) as response:
                 status, text = response.status, await response.text("utf-8", errors="replace")
         except aiohttp.ClientConnectorError as error:
             raise ServerError(f"cannot connect to {self._origin}: {self._safe(str(error.os_error))}") from None

@@ -5,7 +5,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -107,7 +107,7 @@ def _disk(directory: Path, num_blocks: int, repeats: int) -> Row:
     store, region = DiskStore(directory), _filled_region(num_blocks)
     jobs = [(str(directory / "stock" / str(i)), region.buffer, i * BLOCK_BYTES, BLOCK_BYTES) for i in range(num_blocks)]
 
-    with _Restorer(tier_specs.DISK, store, region) as restore, ThreadPoolExecutor(_STOCK_READERS) as pool:
+    with _restoring(tier_specs.DISK, store, region) as restore, ThreadPoolExecutor(_STOCK_READERS) as pool:
         actions: list[Action] = [restore]
         with suppress(ImportError, OSError):  # No vLLM, or a file system without direct I/O.
             write, read = diagnosis.stock_file_tier()
@@ -126,51 +126,45 @@ def _store(options: Settings, num_blocks: int, repeats: int) -> Row:
     from vllm_ascend_cache.storage.valkey.store import PREFIX
 
     keys, value = [f"{PREFIX}bench:{secrets.token_hex(8)}" for _ in range(num_blocks)], secrets.token_bytes(BLOCK_BYTES)
-    with store.nodes.translating_errors(), _Restorer(tier_specs.STORE, store, _filled_region(num_blocks)) as restore:
+    with store.nodes.translating_errors(), _restoring(tier_specs.STORE, store, _filled_region(num_blocks)) as restore:
         for key in keys:
             store.nodes.client_for(key).set(key, value, ex=_SECONDS_IN_STORE)
 
-        def get(threads: int) -> Action:
-            return lambda: list(
-                ThreadPoolExecutor(threads).map(lambda key: len(store.nodes.client_for(key).get(key)), keys)
-            )
+        def get(key: str) -> None:
+            store.nodes.client_for(key).get(key)
 
-        ours, *bare = _rates([restore, get(1), get(NUM_READERS)], num_blocks, repeats)
+        def get_all(threads: int) -> Action:
+            return lambda: list(ThreadPoolExecutor(threads).map(get, keys))
+
+        ours, *bare = _rates([restore, get_all(1), get_all(NUM_READERS)], num_blocks, repeats)
         for key in keys:
             store.nodes.client_for(key).unlink(key)
     return Row("this host", "restore from the store, with checksums", ours, "the bare client's GET", max(bare))
 
 
-class _Restorer:
-    """Writes a prefix to a store. Each call then brings it into the host tier, by the engine's own way."""
+@contextmanager
+def _restoring(tier: str, store: StorageBackend, region: Region) -> Iterator[Action]:
+    """Writes a prefix to a store. The action then brings it into the host tier, by the engine's own way."""
+    namespace, hashes = secrets.token_bytes(32), [secrets.token_bytes(32) for _ in range(region.num_slots)]
+    store.maintain()
+    for slot, block_hash in enumerate(hashes):
+        store.write(StorageKey(namespace, store.epoch(namespace), key_of(block_hash, 0)), region.views(slot, 0))
+    specs, policy = [tier_specs.TierSpec(tier, store)], RetentionPolicy[bytes]("lru", len(hashes))
+    tiers = TierManager([region], specs, namespace, policy, 60, lambda one: Publisher(one, None, "", 0), Runtime())
 
-    def __init__(self, tier: str, store: StorageBackend, region: Region) -> None:
-        num_blocks, namespace = region.num_slots, secrets.token_bytes(32)
-        self._hashes = [secrets.token_bytes(32) for _ in range(num_blocks)]
-        store.maintain()
-        for slot, block_hash in enumerate(self._hashes):
-            store.write(StorageKey(namespace, store.epoch(namespace), key_of(block_hash, 0)), region.views(slot, 0))
-        specs, policy = [tier_specs.TierSpec(tier, store)], RetentionPolicy[bytes]("lru", num_blocks)
-        self._tiers = TierManager(
-            [region], specs, namespace, policy, 60, lambda series: Publisher(series, None, "", 0), Runtime()
-        )
-
-    def __enter__(self) -> Action:
-        return self._restore
-
-    def __exit__(self, *_: object) -> None:
-        self._tiers.close()
-
-    def _restore(self) -> None:
-        self._tiers.host.clear()
-        request = RequestTierState(self._tiers, (0, 0))
+    def restore() -> None:
+        tiers.host.clear()
+        request = RequestTierState(tiers, (0, 0))
         request.begin((), is_full_hit=False)
-        while not request.restore(self._hashes):
-            time.sleep(0.001)  # As an idle engine does.
-            self._tiers.poll()
-        if len(request.held) < len(self._hashes):
-            raise OSError(f"only {len(request.held)} of {len(self._hashes)} blocks could be read back")
+        while not request.restore(hashes):
+            time.sleep(0.001)  # An idle engine waits as long.
+            tiers.poll()
+        if len(request.held) < len(hashes):
+            raise OSError(f"only {len(request.held)} of {len(hashes)} blocks could be read back")
         request.disable()
+
+    with closing(tiers):
+        yield restore
 
 
 def _filled_region(num_blocks: int) -> Region:

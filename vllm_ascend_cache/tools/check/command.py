@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
     verdict = "inconclusive" if "warning" in statuses else "passed"
     verdict, status = ("failed", 1) if "failed" in statuses else ("unfinished", 2) if problem else (verdict, 0)
     if args.json:
-        checks = [finding._asdict() | figures for finding, figures in results]
+        checks = [{**finding._asdict(), **figures} for finding, figures in results]
         print(json.dumps(dict(result=verdict, seconds=seconds, checks=checks, error=problem), indent=2))
     elif results:
         print(f"Result: {verdict}, in {seconds:.0f} s.")
