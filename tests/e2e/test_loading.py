@@ -1,6 +1,7 @@
 """What the plugin does to vLLM's configuration. No engine is started."""
 
 import json
+import os
 import subprocess
 import sys
 from importlib.metadata import requires
@@ -15,6 +16,14 @@ from vllm_ascend_cache.upstream import versions
 
 OUR_WORKER = f"{versions.adapter_package(LINE)}.worker.Worker"
 STOCK_WORKER = "vllm_ascend._310p.worker_310p.NPUWorker310"
+
+
+@pytest.fixture(autouse=True)
+def loaded():
+    """vLLM calls the entry point once in a process, so no test may be the first with the plugin off."""
+    from vllm.plugins import load_general_plugins
+
+    load_general_plugins()
 
 
 def is_stock(config):
@@ -107,6 +116,55 @@ def test_a_sliding_window_gets_a_warning_with_the_safe_length(configure, tmp_pat
     _, (warning, _) = configure(model=tmp_path, skip_tokenizer_init=True)
     assert "WRONG ANSWERS" in warning and f"--max-model-len {tiny_models.WINDOW}" in warning
     assert len(configure(model=tmp_path, skip_tokenizer_init=True, max_model_len=tiny_models.WINDOW)[1]) == 1
+
+
+WITHOUT_TARGETS = """
+import importlib.metadata, logging, os, sys
+from vllm import envs
+from vllm.engine.arg_utils import EngineArgs
+from vllm_ascend_cache import plugin, settings
+
+logging.getLogger("vllm.ascend_cache").addFilter(lambda record: print("LOGGED", record.getMessage()))
+ours = lambda: {name.split(".")[1] for name in sys.modules if name.startswith("vllm_ascend_cache.")}
+# These modules of the server have none of the names that the plugin patches.
+for name in ("openai.api_server", "openai.dp_supervisor", "launchers.launcher", "launchers.dp_supervisor"):
+    sys.modules[f"vllm.entrypoints.{name}"] = type(sys)(name)
+EngineArgs.create_engine_config = create = lambda arguments: "stock's"
+
+os.environ.update(VLLM_ASCEND_CACHE_ENABLE="0", VLLM_ASCEND_CACHE_MAX_TTL="never")
+plugin.register()
+assert EngineArgs.create_engine_config is create
+assert set(settings.VARIABLES) <= envs.environment_variables.keys()
+del EngineArgs.create_engine_config
+plugin.register()
+
+del os.environ["VLLM_ASCEND_CACHE_ENABLE"], os.environ["VLLM_ASCEND_CACHE_MAX_TTL"]
+importlib.metadata.version = lambda package: "0.98.0"
+plugin.register()
+plugin.register()
+
+EngineArgs.create_engine_config = create
+importlib.metadata.version = lambda package: "0.99.0"
+plugin.register()
+print("LOGGED nothing until an engine starts")
+assert EngineArgs.create_engine_config(None) == "stock's"
+assert "upstream_fixes" not in ours()
+
+os.environ["VLLM_ASCEND_CACHE_MAX_TTL"] = "60"
+settings.current.cache_clear()
+EngineArgs.create_engine_config(None)
+"""
+
+
+def test_off_or_on_an_unsupported_version_no_missing_target_stops_start_up(tmp_path):
+    env = {name: value for name, value in os.environ.items() if not name.startswith(settings.PREFIX)}
+    command = [sys.executable, "-c", WITHOUT_TARGETS]
+    done = subprocess.run(command, env=env, capture_output=True, text=True, cwd=tmp_path)
+    assert "SettingError: VLLM_ASCEND_CACHE_MAX_TTL cannot take effect" in done.stderr
+    without_a_hook, silence, with_one = (line for line in done.stdout.splitlines() if line.startswith("LOGGED"))
+    assert "vllm-ascend 0.98.0. It stays off" in without_a_hook
+    assert silence == "LOGGED nothing until an engine starts"
+    assert "vllm-ascend 0.99.0. It stays off" in with_one
 
 
 IN_ORDER = """

@@ -1,6 +1,6 @@
 """The one way to change vLLM or vllm-ascend. A target that has gone stops start-up; none is skipped in silence.
 
-docs/architecture.md lists each patch with its reason.
+docs/upstream.md lists each patch with its reason.
 """
 
 import functools
@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
+# An upstream function that we wrap. Its signature may differ between release lines.
 Function = Callable[..., Any]
 Class = TypeVar("Class", bound=type)
 
@@ -26,7 +27,7 @@ class TargetGone(RuntimeError):
 
 def replace(owner: object, name: str, value: object) -> Any:
     """Set an attribute that `owner` has already, for good. Returns what it was."""
-    original = _target(owner, name)
+    original = target(owner, name)
     setattr(owner, name, value)
     return original
 
@@ -51,7 +52,7 @@ def all_overridden(owner: object, values: Mapping[str, object]) -> Iterator[None
 
 def wrap(owner: object, name: str, wrapper: Callable[[Function], Function]) -> None:
     """Replace a function by `wrapper(function)`. A second call with the same wrapper does nothing."""
-    original = _target(owner, name)
+    original = target(owner, name)
     if wrapper not in (wrappers := getattr(original, _WRAPPERS, ())):
         wrapped = functools.wraps(original)(wrapper(original))
         setattr(wrapped, _WRAPPERS, (*wrappers, wrapper))
@@ -59,7 +60,7 @@ def wrap(owner: object, name: str, wrapper: Callable[[Function], Function]) -> N
 
 
 def is_wrapped(owner: object, name: str) -> bool:
-    return hasattr(_target(owner, name), _WRAPPERS)
+    return hasattr(target(owner, name), _WRAPPERS)
 
 
 def checked(cls: Class) -> Class:
@@ -89,7 +90,7 @@ def recast(instance: object, cls: type) -> None:
     instance.__class__ = cls
 
 
-def _target(owner: object, name: str) -> Any:
+def target(owner: object, name: str) -> Any:
     try:
         return getattr(owner, name)
     except AttributeError:

@@ -17,6 +17,20 @@ class Place(Enum):
     SCHEDULER_WITH_TIERS = auto()
     # `install()` in the engine core, before its scheduler is built.
     ENGINE_CORE = auto()
+    # `install()` in an engine core that has a disk or a store.
+    FLUSHING_ENGINE = auto()
+    # `install()` in every process, when vLLM loads its plugins.
+    ENTRY_POINT = auto()
+    # `install(arguments, changes)` before vLLM reads its `EngineArgs`. It reads them with the `changes`.
+    ARGUMENTS = auto()
+    # `install(config)` in the process that has built a configuration. A later row wraps an earlier one.
+    FRONT_END = auto()
+    # `install(engine)` for each `AsyncLLM`. `LLM` has no need to import the HTTP server.
+    API_SERVER = auto()
+    # Mixins, between our V1 model runner and the stock one.
+    RUNNER_V1 = auto()
+    # `install(runner)` in a worker that has loaded its model.
+    LOADED_MODEL = auto()
 
 
 class Fix(NamedTuple):
@@ -25,6 +39,8 @@ class Fix(NamedTuple):
     # The first release line that has the bug, and the first that no longer has it.
     since: str = versions.LINES[0]
     gone_in: str | None = None
+    # For a module with several rows, the function that stands in for `install`.
+    function: str = "install"
 
     def applies(self) -> bool:
         return not compat.is_before(self.since) and (self.gone_in is None or compat.is_before(self.gone_in))
@@ -45,18 +61,48 @@ FIXES = (
     Fix("scheduler.oversized_request", Place.SCHEDULER),
     Fix("scheduler.uncomputed_blocks", Place.SCHEDULER),
     Fix("requests.grammars", Place.ENGINE_CORE, gone_in="0.30"),
+    Fix("requests.processing", Place.FRONT_END),
+    Fix("requests.lora", Place.FRONT_END),
+    Fix("requests.options", Place.FRONT_END),
+    Fix("requests.prompts", Place.FRONT_END),
+    # It checks the places of media before `prompts` relies on them.
+    Fix("requests.media", Place.FRONT_END),
+    # It checks types before the others rely on them, and checks the request after they have changed it.
+    Fix("requests.transport", Place.FRONT_END),
+    Fix("requests.media", Place.API_SERVER, function="install_in_server"),
+    Fix("requests.stream_status", Place.API_SERVER),
+    Fix("requests.messages_status", Place.API_SERVER, gone_in="0.30"),
+    Fix("shutdown.engine", Place.FLUSHING_ENGINE),
+    Fix("shutdown.parent", Place.ENTRY_POINT, function="install_in_supervisor"),
+    Fix("shutdown.parent", Place.FRONT_END),
+    Fix("shutdown.parent", Place.FRONT_END, since="0.35", function="spare_the_wait_for_a_start"),
+    Fix("shutdown.port", Place.ENTRY_POINT, function="remember_sockets"),
+    Fix("shutdown.port", Place.FRONT_END),
+    Fix("worker.async_pipeline", Place.ARGUMENTS, since="0.30", gone_in="0.35"),
+    Fix("worker.pipeline_mask", Place.RUNNER_V1, gone_in="0.30"),
+    Fix("worker.accepted_counts", Place.RUNNER_V1, gone_in="0.30"),
+    Fix("worker.draft_slots", Place.RUNNER_V1, gone_in="0.35"),
+    Fix("worker.lora_base_tokens", Place.RUNNER_V1, gone_in="0.35"),
+    Fix("worker.stale_generator", Place.RUNNER_V1, gone_in="0.35"),
+    Fix("worker.rejected_drafts", Place.LOADED_MODEL, gone_in="0.30"),
+    Fix("worker.stale_token_ids", Place.LOADED_MODEL, gone_in="0.35"),
+    Fix("worker.triton_prompt_embeds", Place.LOADED_MODEL, since="0.35"),
+    Fix("worker.triton_prompt_logprobs", Place.LOADED_MODEL, since="0.35"),
+    Fix("worker.lora_prompt_logprobs", Place.LOADED_MODEL, gone_in="0.35", function="install_in_v1"),
+    Fix("worker.lora_prompt_logprobs", Place.LOADED_MODEL, since="0.35", function="install_in_v2"),
 )
 
 
 def install(place: Place, *args: object) -> None:
-    for module in _modules(place):
-        module.install(*args)
+    for fix, module in _modules(place):
+        getattr(module, fix.function)(*args)
 
 
 def mixins(place: Place) -> tuple[type, ...]:
     """The outermost first."""
-    return tuple(module.Fix for module in _modules(place))
+    return tuple(module.Fix for _, module in _modules(place))
 
 
-def _modules(place: Place) -> list[ModuleType]:
-    return [import_module(f"{__package__}.{fix.module}") for fix in FIXES if fix.place is place and fix.applies()]
+def _modules(place: Place) -> list[tuple[Fix, ModuleType]]:
+    fixes = (fix for fix in FIXES if fix.place is place and fix.applies())
+    return [(fix, import_module(f"{__package__}.{fix.module}")) for fix in fixes]

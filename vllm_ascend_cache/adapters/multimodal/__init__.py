@@ -65,11 +65,8 @@ def configure(config: "VllmConfig", has_worker: bool) -> tuple[list[str], list[s
     setattr(config.observability_config, _PLAN, plan)
     if plan.processor_bytes:
         # The engine then keeps no mirror of it, which a rejected request or a reset could put out of step.
-        media.mm_processor_cache_type = "processor_only"
+        media.mm_processor_cache_type = "processor_only"  # type: ignore[assignment]
 
-    from vllm_ascend_cache.adapters.multimodal import renderer
-
-    renderer.install()
     sizes = {"encoder": gib(plan.encoder_bytes), "processor": gib(plan.processor_bytes)}
     sizes["processor"] += f", shared in {plan.directory}" if plan.directory else ""
     active = [f"{name} cache ({size})" for name, size in sizes.items() if not obstacles[name]]
@@ -80,7 +77,7 @@ def _encoder_obstacle(config: "VllmConfig", has_worker: bool) -> str | None:
     from vllm_ascend.utils import is_rc_device
 
     size, model, lora = settings.current().encoder_size, config.model_config, config.lora_config
-    has_hashes = model.multimodal_config.mm_processor_cache_gb > 0 or config.cache_config.enable_prefix_caching
+    has_hashes = model.get_multimodal_config().mm_processor_cache_gb > 0 or config.cache_config.enable_prefix_caching
     obstacles = {
         f"needs {variable('encoder_size')} above 0": size == 0 or (size is None and is_rc_device()),
         "needs --enable-prefix-caching, or --mm-processor-cache-gb above 0": not has_hashes,
@@ -94,7 +91,7 @@ def _encoder_obstacle(config: "VllmConfig", has_worker: bool) -> str | None:
 
 
 def _processor_obstacle(config: "VllmConfig") -> str | None:
-    media = config.model_config.multimodal_config
+    media = config.model_config.get_multimodal_config()
     if media.mm_processor_cache_gb <= 0:
         return "needs --mm-processor-cache-gb above 0"
     return "not with --mm-processor-cache-type shm" if media.mm_processor_cache_type == "shm" else None
@@ -108,7 +105,7 @@ def _encoder_bytes() -> int:
 
 
 def _place_processor_cache(config: "VllmConfig", num_servers: int) -> tuple[int, str | None]:
-    wanted = int(config.model_config.multimodal_config.mm_processor_cache_gb * 2**30)
+    wanted = int(config.model_config.get_multimodal_config().mm_processor_cache_gb * 2**30)
     if directory := settings.current().processor_dir:
         tier_specs.check_directory(directory, "processor_dir")
     elif num_servers == 1:

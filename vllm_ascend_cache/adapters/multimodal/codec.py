@@ -1,10 +1,10 @@
 """A processor's output as bytes, with no pickle."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from inspect import signature
-from typing import Any
+from typing import cast
 
 import msgspec
 import torch
@@ -36,14 +36,14 @@ class _Item(msgspec.Struct):
 
 
 class _Encoder(MsgpackEncoder):
-    def enc_hook(self, obj: Any) -> Any:
+    def enc_hook(self, obj: object) -> object:
         if isinstance(encoded := super().enc_hook(obj), msgspec.msgpack.Ext):
             raise TypeError(f"{type(obj).__name__} could only be pickled")
         return encoded
 
 
 class _Decoder(MsgpackDecoder):
-    def ext_hook(self, code: int, data: memoryview) -> Any:
+    def ext_hook(self, code: int, data: memoryview) -> object:
         raise TypeError("extensions are not read")
 
 
@@ -52,7 +52,7 @@ def encode(output: Output) -> list[memoryview]:
     # With a threshold of 0, every tensor is a buffer of its own and none is an extension.
     buffers = _Encoder(size_threshold=0).encode(_Item(output[0], list(map(_flatten, output[1]))))
     parts: list[bytes | memoryview] = []
-    for buffer in (memoryview(one).cast("B") for one in buffers):
+    for buffer in (memoryview(one).cast("B") for one in cast(Sequence[bytes], buffers)):
         parts += [_LENGTH.pack(len(buffer)).ljust(_ALIGNMENT, b"\0"), buffer, bytes(-len(buffer) % _ALIGNMENT)]
     return [memoryview(part) for part in parts]
 
@@ -78,14 +78,16 @@ def _flatten(update: ResolvedPromptUpdate) -> _Update:
     if content.is_embed is not None:
         # 0.23 passes a tokenizer first, which is needed only for text.
         tokenizer = [None] * (len(signature(content.is_embed).parameters) - 1)
-        mask = content.is_embed(*tokenizer, content.full).tolist()
+        mask = cast(Callable[..., torch.Tensor], content.is_embed)(*tokenizer, content.full).tolist()
     return _Update(update.modality, update.item_idx, update.mode, update.target, content.full, mask)
 
 
 def _rebuild(update: _Update) -> ResolvedPromptUpdate:
-    content = PromptUpdateDetails(update.full, None if update.mask is None else partial(_as_tensor, update.mask))
-    return ResolvedPromptUpdate(update.modality, update.item_idx, update.mode, update.target, content)
+    # Only older lines have text in place of token ids.
+    target, full = cast(list[int], update.target), cast(list[int], update.full)
+    content = PromptUpdateDetails(full, None if update.mask is None else partial(_as_tensor, update.mask))
+    return ResolvedPromptUpdate(update.modality, update.item_idx, update.mode, target, content)
 
 
-def _as_tensor(mask: list[bool], *_: Any) -> torch.Tensor:
+def _as_tensor(mask: list[bool], *_: object) -> torch.Tensor:
     return torch.tensor(mask, dtype=torch.bool)

@@ -1,6 +1,6 @@
 """Encoder outputs in host RAM, behind vLLM's cache of them on the device."""
 
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, MutableMapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -9,18 +9,16 @@ from vllm.distributed import get_tp_group
 from vllm.multimodal.inputs import MultiModalFeatureSpec
 
 from vllm_ascend_cache import request_options
-from vllm_ascend_cache.adapters.multimodal import metrics_for, plan_of, prompt_embeds
+from vllm_ascend_cache.adapters.multimodal import metrics_for, plan_of
+from vllm_ascend_cache.adapters.worker.weights import WatchedRunner
 from vllm_ascend_cache.multimodal.in_memory import MemoryCache
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.v1.core.sched.output import SchedulerOutput
-    from vllm.v1.worker.gpu_model_runner import GPUModelRunner as _Runner
-else:
-    _Runner = object
 
 # By request id, the numbers of the inputs to encode.
-Scheduled = Mapping[str, Sequence[int]]
+Scheduled = dict[str, list[int]]
 Result = TypeVar("Result")
 
 
@@ -86,7 +84,7 @@ class EncoderCache:
         self.outputs.put_many({name: copy.copy_(output)})
 
 
-class EncodingRunner(_Runner):
+class EncodingRunner(WatchedRunner):
     host_encoder_cache: EncoderCache | None = None
 
     @override
@@ -94,8 +92,6 @@ class EncodingRunner(_Runner):
         super().load_model(*args, **kwargs)
         if (plan := plan_of(self.vllm_config)) and plan.encoder_bytes:
             self.host_encoder_cache = EncoderCache(self.vllm_config, plan.encoder_bytes, self.device)
-        if self.model_config.enable_prompt_embeds:
-            prompt_embeds.install(self)
 
     @override
     def reset_encoder_cache(self) -> None:

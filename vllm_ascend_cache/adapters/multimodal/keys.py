@@ -4,13 +4,13 @@ import dataclasses
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from PIL import Image
 from vllm.config import ModelConfig, VllmConfig
 from vllm.multimodal.media import MediaWithBytes
-from vllm.multimodal.parse import ImageProcessorItems, ModalityDataItems, VideoProcessorItems
+from vllm.multimodal.parse import ImageProcessorItems, ModalityDataItems, MultiModalDataItems, VideoProcessorItems
 from vllm.multimodal.processing.inputs import ProcessorInputs
 
 from vllm_ascend_cache.multimodal import ambiguity
@@ -61,14 +61,14 @@ def exact(config: VllmConfig, ids: MediaIds, stores: bool = True) -> Iterator[No
 
 
 def _exactly(stock_hashes: patches.Function) -> patches.Function:
-    def get_mm_hashes(inputs: ProcessorInputs, model_id: str, *args: Any) -> dict[str, list[str]]:
+    def get_mm_hashes(inputs: ProcessorInputs, model_id: str, *args: object) -> dict[str, list[str]]:
         if _request.context is None:
             return stock_hashes(inputs, model_id, *args)
         config, ids, stores = _request.context
         model = config.model_config
         # Then vLLM gives each item an id for this request alone.
         caches_nothing = not (
-            model.multimodal_config.mm_processor_cache_gb or config.cache_config.enable_prefix_caching
+            model.get_multimodal_config().mm_processor_cache_gb or config.cache_config.enable_prefix_caching
         )
         keys: dict[str, list[str]] = {}
         for modality, items in inputs.mm_data_items.items():
@@ -150,4 +150,5 @@ class _OneItem(list[object]):
 
 def _alone(inputs: ProcessorInputs, modality: str, index: int) -> ProcessorInputs:
     item = inputs.mm_data_items[modality].get_item_for_hash(index)
-    return dataclasses.replace(inputs, mm_data_items={modality: _OneItem([item])}, mm_uuid_items=None)
+    items = cast(MultiModalDataItems, {modality: _OneItem([item])})
+    return dataclasses.replace(inputs, mm_data_items=items, mm_uuid_items=None)

@@ -4,6 +4,7 @@ from contextlib import nullcontext
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from vllm.config import VllmConfig
 from vllm.multimodal.cache import BaseMultiModalProcessorCache
 from vllm.multimodal.media import MediaWithBytes
 from vllm.multimodal.registry import MultiModalRegistry
@@ -16,7 +17,6 @@ from vllm_ascend_cache.multimodal.digest import digest
 from vllm_ascend_cache.multimodal.ids import MediaIds
 from vllm_ascend_cache.upstream import compat, patches
 from vllm_ascend_cache.upstream.patches import Function
-from vllm_ascend_cache.upstream_fixes.requests import processing
 
 _ids: WeakKeyDictionary[BaseRenderer, MediaIds] = WeakKeyDictionary()
 
@@ -37,7 +37,7 @@ def install() -> None:
 
 
 def _choosing_ours(factory: Function) -> Function:
-    def processor_cache_from_config(*args: Any) -> BaseMultiModalProcessorCache | None:
+    def processor_cache_from_config(*args: VllmConfig) -> BaseMultiModalProcessorCache | None:
         config = args[-1]
         plan = plan_of(config)
         return ProcessorCache(config, plan) if plan and plan.processor_bytes else factory(*args)
@@ -46,7 +46,9 @@ def _choosing_ours(factory: Function) -> Function:
 
 
 def _as_one_request(process: Function) -> Function:
-    def process_multimodal(renderer: BaseRenderer, prompt: object, mm_data: object, *args: Any, **kwargs: Any) -> Any:
+    def process_multimodal(
+        renderer: BaseRenderer, prompt: object, mm_data: object, *args: object, **kwargs: object
+    ) -> object:
         if not plan_of(renderer.config):
             return process(renderer, prompt, mm_data, *args, **kwargs)
         stores = storing.stores.get() and not isinstance(mm_data, _NotToStore)
@@ -61,9 +63,8 @@ def _as_one_request(process: Function) -> Function:
 def _with_exact_keys(process: Function) -> Function:
     """Works for a coroutine function too, since it only changes an argument."""
 
-    def process_tokens(renderer: BaseRenderer, prompt: dict[str, Any], **kwargs: Any) -> object:
+    def process_tokens(renderer: BaseRenderer, prompt: dict[str, Any], **kwargs: object) -> object:
         if plan_of(renderer.config) and (media := prompt.get("multi_modal_data")):
-            processing.check(prompt.get("mm_processor_kwargs"), renderer.model_config)
             prompt = dict(prompt)
             if ids := prompt.get("multi_modal_uuids"):
                 salt = prompt.get("cache_salt")

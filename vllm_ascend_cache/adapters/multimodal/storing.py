@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
 
 from vllm import SamplingParams
 from vllm.v1.engine.async_llm import AsyncLLM
@@ -49,7 +48,7 @@ def _extra_args(params: object) -> object:
 
 
 def _for_an_http_request(handle: Function) -> Function:
-    async def handling(server: object, request: object, *args: Any, **kwargs: Any) -> object:
+    async def handling(server: object, request: object, *args: object, **kwargs: object) -> object:
         # Each route has its own class of request, with one of these fields or with neither.
         fields = vars(request)
         with _as_asked_in(fields.get("vllm_xargs") or _extra_args(fields.get("sampling_params"))):
@@ -59,7 +58,7 @@ def _for_an_http_request(handle: Function) -> Function:
 
 
 def _for_each_prompt(add: Function) -> Function:
-    def render_and_add(llm: object, prompts: Iterable[object], params: Sequence[object], **kwargs: Any) -> object:
+    def render_and_add(llm: object, prompts: Iterable[object], params: Sequence[object], **kwargs: object) -> object:
         def rendered(rest: Iterator[object]) -> Iterator[object]:
             for one in params:
                 with _as_asked_in(_extra_args(one)):
@@ -75,7 +74,7 @@ def _for_each_prompt(add: Function) -> Function:
 
 def _for_a_raw_prompt(process: Function) -> Function:
     def process_inputs(
-        processor: InputProcessor, request_id: str, prompt: object, params: object, *args: Any, **kwargs: Any
+        processor: InputProcessor, request_id: str, prompt: object, params: object, *args: object, **kwargs: object
     ) -> object:
         with _as_asked_in(_extra_args(params)):
             return process(processor, request_id, prompt, params, *args, **kwargs)

@@ -2,13 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from typing_extensions import override
 from vllm_ascend._310p import worker_310p
 from vllm_ascend.ascend_config import get_ascend_config
 
-from vllm_ascend_cache.adapters.v0_23.mtp import AcceptedCountFixes
 from vllm_ascend_cache.adapters.worker.kv_memory import SizingWorker
 from vllm_ascend_cache.adapters.worker.runner_v1 import ModelRunner
 from vllm_ascend_cache.adapters.worker.weights import WatchedWorker
@@ -24,26 +22,15 @@ def _whole_vocabulary() -> Iterator[None]:
 
 
 @patches.checked
-class _ModelRunner(AcceptedCountFixes, ModelRunner):
+class _ModelRunner(ModelRunner):
     @override
-    def load_model(self, *args: Any, **kwargs: Any) -> None:
+    def load_model(self, *args: object, **kwargs: object) -> None:
         super().load_model(*args, **kwargs)
         # `enable_async_exponential` would make noise for the whole vocabulary, which nothing reads.
         patches.replace(self.sampler, "do_async_exponential", lambda *args, **kwargs: None)
         if self.ascend_config.enable_reduce_sample and not self.is_pooling_model:
             # Grammars, penalties and logprobs all index the whole vocabulary. The drafter keeps its shards.
             patches.wrap(self.get_model(), "compute_logits", _whole_vocabulary())
-
-    @override
-    def _prepare_inputs(self, *args: Any, **kwargs: Any) -> object:
-        prepared = super()._prepare_inputs(*args, **kwargs)
-        if self.use_async_scheduling and self.parallel_config.pipeline_parallel_size > 1:
-            # Stock never fills it, so an earlier stage takes a token for a request that is still in its prompt.
-            mask, num_requests = self.discard_request_mask, self.input_batch.num_reqs
-            mask.np[:num_requests] = False
-            mask.np[self.discard_request_indices.np[: self.num_discarded_requests]] = True
-            mask.copy_to_gpu(num_requests)
-        return prepared
 
 
 @patches.checked

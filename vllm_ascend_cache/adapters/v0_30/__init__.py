@@ -1,1 +1,1 @@
-"""What release line 0.30 does not share with 0.23."""
+"""What release line 0.30 alone needs."""

@@ -13,6 +13,7 @@ from vllm_ascend_cache.upstream import patches
 class Worker(SizingWorker, WatchedWorker, NPUWorker310):
     @override
     def _create_model_runner(self) -> object:
-        return (
-            super()._create_model_runner() if self.use_v2_model_runner else ModelRunner(self.vllm_config, self.device)
-        )
+        # mypy sees the newest release line, which has no choice of runners.
+        if self.use_v2_model_runner:  # type: ignore[attr-defined]
+            return super()._create_model_runner()
+        return ModelRunner(self.vllm_config, self.device)

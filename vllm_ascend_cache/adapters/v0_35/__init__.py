@@ -1,1 +1,1 @@
-"""vLLM 0.35 with vllm-ascend 0.35."""
+"""What release line 0.35 alone needs."""

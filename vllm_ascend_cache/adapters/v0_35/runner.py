@@ -9,20 +9,23 @@ import torch
 from typing_extensions import override
 from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
-from vllm.v1.worker.gpu.input_batch import InputBatch
+from vllm.v1.worker.gpu.sample.output import SamplerOutput
+from vllm_ascend._310p.worker.v2.input_batch import Ascend310PInputBatch
 from vllm_ascend._310p.worker.v2.model_runner import NPUModelRunner310V2
 
 from vllm_ascend_cache.adapters.multimodal.encoder import EncodingRunner
-from vllm_ascend_cache.adapters.v0_35.prompt_logprobs import PromptLogprobs
 from vllm_ascend_cache.adapters.v0_35.sampler import DraftVerifier, Sampler
 from vllm_ascend_cache.adapters.worker.sampling import core_for, note_prompts, seed_new_requests, seeds_for
-from vllm_ascend_cache.adapters.worker.weights import WatchedRunner
 from vllm_ascend_cache.upstream import patches
 from vllm_ascend_cache.upstream.our_config import hiding_our_connector
+from vllm_ascend_cache.upstream_fixes import table
 
 
 @patches.checked
-class ModelRunner(EncodingRunner, WatchedRunner, NPUModelRunner310V2):
+class ModelRunner(EncodingRunner, NPUModelRunner310V2):
+    # The 310P's sampler does not extend vLLM's either.
+    sampler: Sampler  # type: ignore[assignment]
+
     def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
         super().__init__(vllm_config, device)
         self.core = core_for(vllm_config)
@@ -47,16 +50,12 @@ class ModelRunner(EncodingRunner, WatchedRunner, NPUModelRunner310V2):
                 encode=self.model_state.execute_mm_encoder,
             )
             patches.replace(self.model_state, "execute_mm_encoder", through_the_host)
-        if self.is_pooling_model:
-            return
-        self.sampler = Sampler(self.core, self.req_states, self.device)
-        self.sampler.prompts = self.prompts
-        if self.speculative_config is not None:
-            self.rejection_sampler = DraftVerifier(self.sampler, self.speculative_config, self.device)
-        self.prompt_logprobs_worker = PromptLogprobs(
-            self.req_states, self.device, self.core.logprobs_mode, self.model if self.lora_config else None
-        )
-        patches.replace(self.model_state, "prompt_logprobs_worker", self.prompt_logprobs_worker)
+        if not self.is_pooling_model:
+            self.sampler = Sampler(self.core, self.req_states, self.device)
+            self.sampler.prompts = self.prompts
+            if self.speculative_config is not None:
+                self.rejection_sampler = DraftVerifier(self.sampler, self.speculative_config, self.device)
+        table.install(table.Place.LOADED_MODEL, self)
 
     @override
     def _dummy_sampler_run(self, hidden_states: torch.Tensor) -> None:
@@ -78,9 +77,9 @@ class ModelRunner(EncodingRunner, WatchedRunner, NPUModelRunner310V2):
             self.core.invalid_rows.flush()  # Stock has just waited for the device.
 
     @override
-    def sample(
-        self, hidden_states: torch.Tensor, input_batch: InputBatch, grammar_output: GrammarOutput | None
-    ) -> object:
+    def sample(  # type: ignore[override]
+        self, hidden_states: torch.Tensor, input_batch: Ascend310PInputBatch, grammar_output: GrammarOutput | None
+    ) -> tuple[SamplerOutput, torch.Tensor, torch.Tensor]:
         """Stock would send a byte for each token of every row."""
         self.sampler.grammar_masks = {}
         if grammar_output and (ids := grammar_output.structured_output_request_ids):

@@ -2,40 +2,43 @@
 
 from collections.abc import Sequence
 from functools import cache
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import torch
 from typing_extensions import override
 from vllm import SamplingParams
 from vllm.v1.outputs import LogprobsTensors
-from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
-from vllm.v1.worker.gpu.states import RequestState
 from vllm_ascend._310p.worker.v2.rejection_sampler import RejectionSampler310V2
 from vllm_ascend._310p.worker.v2.sampler import Ascend310PSampler
 
 from vllm_ascend_cache.adapters.worker.sampling import Sampling, rows_of
 from vllm_ascend_cache.sampling.core import Sampled, SamplerCore
 from vllm_ascend_cache.sampling.drafts import PLACEHOLDER, verify
-from vllm_ascend_cache.sampling.rows import reads_output
+from vllm_ascend_cache.sampling.rows import Options, reads_output
 from vllm_ascend_cache.sampling.transfer import upload
 from vllm_ascend_cache.upstream import patches
 
+if TYPE_CHECKING:
+    from vllm.v1.worker.gpu.states import RequestState
+    from vllm_ascend._310p.worker.v2.input_batch import Ascend310PInputBatch
+
 # Warm-up batches use slots that no request was added to.
-_NO_REQUEST = SamplingParams(temperature=0)
+_NO_REQUEST = Options(temperature=0)
 
 
 @patches.checked
 class Sampler(Ascend310PSampler):
     """Keeps stock's buffers, which the drafter reads."""
 
-    def __init__(self, core: SamplerCore, req_states: RequestState, device: torch.device) -> None:
+    def __init__(self, core: SamplerCore, req_states: "RequestState", device: torch.device) -> None:
         super().__init__(req_states.max_num_reqs, device, req_states.vocab_size, req_states)
         self.core = core
         # The runner fills these, by request id.
         self.prompts: dict[str, Sequence[int]] = {}
         self.grammar_masks: dict[str, np.ndarray] = {}
-        self._params: dict[int, SamplingParams] = {}
+        self._params: dict[int, Options] = {}
         self._ones = torch.ones(self.max_num_reqs, dtype=torch.int32, device=device)
         self._zeros = torch.zeros_like(self._ones)
 
@@ -43,7 +46,7 @@ class Sampler(Ascend310PSampler):
     def add_request(self, req_idx: int, sampling_params: SamplingParams) -> None:
         self.remove_request(req_idx)
         super().add_request(req_idx, sampling_params)
-        self._params[req_idx] = sampling_params
+        self._params[req_idx] = cast(Options, sampling_params)
 
     def remove_request(self, req_idx: int) -> None:
         self._params.pop(req_idx, None)
@@ -56,7 +59,7 @@ class Sampler(Ascend310PSampler):
         return any(reads_output(self._params.get(slot, _NO_REQUEST)) for slot in idx_mapping_np.tolist())
 
     @override
-    def __call__(self, logits: torch.Tensor, input_batch: InputBatch) -> SamplerOutput:
+    def __call__(self, logits: torch.Tensor, input_batch: "Ascend310PInputBatch") -> SamplerOutput:
         tokens, logprobs = self.sample_rows(logits, input_batch)
         return SamplerOutput(
             sampled_token_ids=tokens.unsqueeze(1),
@@ -66,9 +69,10 @@ class Sampler(Ascend310PSampler):
             num_rejected=self._zeros[: len(tokens)],
         )
 
-    def sample_rows(self, logits: torch.Tensor, batch: InputBatch) -> Sampled:
+    def sample_rows(self, logits: torch.Tensor, batch: "Ascend310PInputBatch") -> Sampled:
         """One token for each row, drafts' rows included."""
         states = self.req_states
+        assert states is not None
         slots = batch.idx_mapping_np.tolist()
         starts = batch.cu_num_logits_np.tolist()
         # Not `prefill_len`: after a preemption that includes the output so far.
@@ -106,13 +110,19 @@ class Sampler(Ascend310PSampler):
 
 @patches.checked
 class DraftVerifier(RejectionSampler310V2):
+    # Stock's verifier also narrows the types of its sampler and its batch.
+    sampler: Sampler  # type: ignore[assignment]
+
     @override
-    def __call__(self, logits: torch.Tensor, input_batch: InputBatch, draft_logits: object) -> SamplerOutput:
+    def __call__(  # type: ignore[override]
+        self, logits: torch.Tensor, input_batch: "Ascend310PInputBatch", draft_logits: object
+    ) -> SamplerOutput:
         count = input_batch.num_reqs
         starts = input_batch.cu_num_logits_np[: count + 1]
         drawn, logprobs = self.sampler.sample_rows(logits, input_batch)
 
         # A request's first row was fed its last token, and each of the others a draft.
+        assert input_batch.logits_indices_np is not None
         where = upload(np.delete(input_batch.logits_indices_np, starts[:-1]), np.int64, self.device)
         drafts = input_batch.input_ids.index_select(0, where)
         tokens = verify(drawn, drafts, (np.diff(starts) - 1).tolist(), self.num_speculative_steps + 1).tokens
@@ -130,7 +140,7 @@ class DraftVerifier(RejectionSampler310V2):
         self._copy_pending, self._pending_num_reqs = True, count
         return SamplerOutput(
             sampled_token_ids=tokens,
-            logprobs_tensors=logprobs and LogprobsTensors(*logprobs, cu_num_generated_tokens=starts.tolist()),
+            logprobs_tensors=logprobs and LogprobsTensors(*logprobs)._replace(cu_num_generated_tokens=starts.tolist()),
             num_nans=None,
             num_sampled=num_sampled,
             num_rejected=num_rejected,

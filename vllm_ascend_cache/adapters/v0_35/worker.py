@@ -20,4 +20,5 @@ class Worker(SizingWorker, WatchedWorker, NPUWorker310):
         # As late as stock imports its own: vllm-ascend patches the runner's bases when the worker is built.
         from vllm_ascend_cache.adapters.v0_35.runner import ModelRunner
 
+        assert self.device is not None
         return ModelRunner(self.vllm_config, self.device)

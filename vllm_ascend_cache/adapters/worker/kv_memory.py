@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from importlib import import_module
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from typing_extensions import override
@@ -74,13 +74,13 @@ class SizingWorker(_Worker):
         """For a whole batch at the end of the longest prompt. Older torch_npu has no compressed masks."""
         from vllm_ascend._310p.attention.attention_mask import AttentionMaskBuilder310
 
-        length = self.model_config.max_model_len
-        builder = AttentionMaskBuilder310(self.device, length)
+        length, device = self.model_config.max_model_len, cast(torch.device, self.device)
+        builder = AttentionMaskBuilder310(device, length)
         builder.get_attention_mask(True, self.model_config)
         if not builder.support_compressed_mask:
             query = torch.tensor([0, min(length, self.scheduler_config.max_num_batched_tokens)])
             chunk = SimpleNamespace(query_start_loc=query, seq_lens=torch.tensor([length]))
-            builder.get_splitfuse_mask(chunk, self.device)
+            builder.get_splitfuse_mask(chunk, device)  # type: ignore[arg-type]
 
     def _max_rows(self) -> int:
         speculation = self.vllm_config.speculative_config

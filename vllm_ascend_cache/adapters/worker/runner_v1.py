@@ -1,13 +1,10 @@
 """The stock 310P model runner, telling our sampler where each row stands."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from typing import Any
 
 import numpy as np
 import torch
 from typing_extensions import override
-from vllm.sampling_params import SamplingType
 from vllm.sequence import IntermediateTensors
 from vllm.v1.core.sched.output import GrammarOutput, NewRequestData, SchedulerOutput
 from vllm.v1.outputs import ModelRunnerOutput, SamplerOutput
@@ -16,23 +13,22 @@ from vllm.v1.worker.gpu_input_batch import CachedRequestState
 from vllm_ascend._310p.model_runner_310p import NPUModelRunner310
 from vllm_ascend._310p.npu_input_batch import NPUInputBatch310
 
-from vllm_ascend_cache.adapters.lora_logits import adapters_by_token
 from vllm_ascend_cache.adapters.multimodal.encoder import EncodingRunner, Scheduled
-from vllm_ascend_cache.adapters.v0_23.lora import keep_base_model_tokens_apart
-from vllm_ascend_cache.adapters.v0_23.mtp import DrafterFixes
 from vllm_ascend_cache.adapters.worker.sampler_v1 import Sampler
 from vllm_ascend_cache.adapters.worker.sampling import Sampling, core_for, note_prompts, seed_new_requests, seeds_for
-from vllm_ascend_cache.adapters.worker.weights import WatchedRunner
 from vllm_ascend_cache.sampling.transfer import upload
 from vllm_ascend_cache.upstream import patches
 from vllm_ascend_cache.upstream.our_config import hiding_our_connector
 from vllm_ascend_cache.upstream.patches import overridden
+from vllm_ascend_cache.upstream_fixes import table
+
+_BASES = (EncodingRunner, *table.mixins(table.Place.RUNNER_V1), NPUModelRunner310)
 
 
 @patches.checked
-class ModelRunner(EncodingRunner, WatchedRunner, DrafterFixes, NPUModelRunner310):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        # Or stock would send every prompt to the device, and wait in each step for the last one's tokens.
+class ModelRunner(*_BASES):  # type: ignore[misc]
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        # With penalties, stock would send every prompt to the device, and wait for the last step's tokens.
         patches.replace(NPUInputBatch310, "no_penalties", True)
         super().__init__(*args, **kwargs)
         self.sampler = Sampler(core_for(self.vllm_config))
@@ -42,19 +38,18 @@ class ModelRunner(EncodingRunner, WatchedRunner, DrafterFixes, NPUModelRunner310
         self._processors_read_outputs = self.input_batch.logitsprocs_need_output_token_ids
 
     @override
-    def load_model(self, *args: Any, **kwargs: Any) -> None:
-        if self.lora_config:
-            keep_base_model_tokens_apart()
+    def load_model(self, *args: object, **kwargs: object) -> None:
         super().load_model(*args, **kwargs)
+        table.install(table.Place.LOADED_MODEL, self)
 
     @override
-    def initialize_kv_cache_tensors(self, *args: Any, **kwargs: Any) -> dict[str, torch.Tensor]:
+    def initialize_kv_cache_tensors(self, *args: object, **kwargs: object) -> dict[str, torch.Tensor]:
         # Stock refuses every connector here.
         with hiding_our_connector(self.vllm_config):
             return super().initialize_kv_cache_tensors(*args, **kwargs)
 
     @override
-    def execute_model(self, *args: Any, **kwargs: Any) -> ModelRunnerOutput | IntermediateTensors | None:
+    def execute_model(self, *args: object, **kwargs: object) -> ModelRunnerOutput | IntermediateTensors | None:
         if self.num_accepted_tokens_event is not None:
             # The last step's recurrent states are finished on another stream, and a tier's store may begin first.
             self.num_accepted_tokens_event.synchronize()
@@ -80,7 +75,8 @@ class ModelRunner(EncodingRunner, WatchedRunner, DrafterFixes, NPUModelRunner310
             core.generators.discard(self.requests[request_id].generator)
         # 0.23 does not report what a forced reset preempts, until it resumes.
         for request_id in step.finished_req_ids.union(
-            step.preempted_req_ids or (), step.scheduled_cached_reqs.resumed_req_ids
+            step.preempted_req_ids or (),
+            step.scheduled_cached_reqs.resumed_req_ids,  # type: ignore[attr-defined]
         ):
             core.forget(request_id)
         seed_new_requests(step, self.seeds)
@@ -99,14 +95,10 @@ class ModelRunner(EncodingRunner, WatchedRunner, DrafterFixes, NPUModelRunner310
 
     @override
     def _update_streaming_request(self, req_id: str, new_req_data: NewRequestData) -> CachedRequestState:
-        """More input for a running request brings options of its own, but stock keeps the first generator."""
-        request = super()._update_streaming_request(req_id, new_req_data)
-        self.sampler.core.generators.discard(request.generator)
+        """More input for a running request brings options of its own."""
+        self.sampler.core.generators.discard(self.requests[req_id].generator)
         self.sampler.core.forget(req_id)
-        request.generator = None
-        if (params := request.sampling_params) and params.sampling_type == SamplingType.RANDOM_SEED:
-            request.generator = torch.Generator(device=self.device).manual_seed(params.seed)
-        return request
+        return super()._update_streaming_request(req_id, new_req_data)
 
     @override
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> object:
@@ -152,8 +144,3 @@ class ModelRunner(EncodingRunner, WatchedRunner, DrafterFixes, NPUModelRunner310
         # `lmhead_tensor_parallel_size` pads the rows.
         logits = logits[: count + sum(draft_counts)]
         return self.sampler(logits, batch.sampling_metadata, requests, drafts, outputs, inputs)
-
-    @override
-    def _get_prompt_logprobs_dict(self, hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> object:
-        with adapters_by_token(self.get_model(), hidden_states) if self.lora_config else nullcontext():
-            return super()._get_prompt_logprobs_dict(hidden_states, *args, **kwargs)

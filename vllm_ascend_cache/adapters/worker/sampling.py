@@ -9,13 +9,12 @@ import torch
 
 from vllm_ascend_cache import settings
 from vllm_ascend_cache.sampling.core import SamplerCore
-from vllm_ascend_cache.sampling.rows import GREEDY_BELOW, Row, has_penalty, reads_output
+from vllm_ascend_cache.sampling.rows import GREEDY_BELOW, Options, Row, has_penalty, reads_output
 from vllm_ascend_cache.sampling.seeds import SeedSource, as_int64
 from vllm_ascend_cache.sampling.thinking import Markers
 from vllm_ascend_cache.upstream import compat
 
 if TYPE_CHECKING:
-    from vllm import SamplingParams
     from vllm.config import VllmConfig
     from vllm.v1.core.sched.output import SchedulerOutput
 
@@ -23,7 +22,7 @@ if TYPE_CHECKING:
 class Sampling(NamedTuple):
     """One request in one step."""
 
-    params: "SamplingParams"
+    params: Options
     generator: torch.Generator | None
     # The output position of its last row of logits. Each of its drafts adds a row before that one.
     last_position: int
@@ -44,7 +43,7 @@ def core_for(config: "VllmConfig") -> SamplerCore:
     report = invalid_rows_reporter(config) if get_tensor_model_parallel_rank() == 0 else lambda count: None
     markers = None
     if (reasoning := config.reasoning_config) and reasoning.enabled:
-        start, end = reasoning.reasoning_start_token_ids, reasoning.reasoning_end_token_ids
+        start, end = reasoning.reasoning_start_token_ids or [], reasoning.reasoning_end_token_ids or []
         markers = Markers(start, end, compat.natural_reasoning_end(reasoning))
     return SamplerCore(config.model_config.logprobs_mode, settings.current().full_sort, report, markers)
 

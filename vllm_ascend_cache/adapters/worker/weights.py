@@ -1,7 +1,7 @@
 """Tells every cache when a worker replaces the model's weights or loads an adapter."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from typing_extensions import override
 
@@ -12,8 +12,8 @@ from vllm_ascend_cache.upstream import our_config, patches
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.lora.request import LoRARequest
-    from vllm.v1.worker.gpu_model_runner import GPUModelRunner as _Runner
-    from vllm.v1.worker.worker_base import WorkerBase as _Worker
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner as _Runner
+    from vllm_ascend._310p.worker_310p import NPUWorker310 as _Worker
 else:
     _Runner = _Worker = object
 
@@ -59,5 +59,5 @@ class WatchedRunner(_Runner):
 class WatchedWorker(_Worker):
     @override
     def update_weights(self, *args: Any, **kwargs: Any) -> None:
-        self.model_runner.weights_will_change()
+        cast(WatchedRunner, self.model_runner).weights_will_change()
         super().update_weights(*args, **kwargs)

@@ -1,10 +1,12 @@
-"""On 0.23, a grammar that the engine cannot compile ends the engine. Here it ends only its request, as on later lines.
+"""A grammar that the engine cannot compile ends the engine. Here it ends only its request, as on later lines.
 
 The front end parses each grammar first, but does not compile it.
+
+Lines: 0.23.
+Report: https://github.com/vllm-project/vllm/pull/47312
 """
 
 import logging
-from typing import Any
 
 import torch
 from typing_extensions import override
@@ -18,12 +20,11 @@ logger = logging.getLogger("vllm.ascend_cache")
 
 
 def install() -> None:
-    """In the engine's process."""
     patches.wrap(StructuredOutputManager, "_create_grammar", _failing_alone)
 
 
 def _failing_alone(create: patches.Function) -> patches.Function:
-    def create_grammar(manager: StructuredOutputManager, request: Request) -> Any:
+    def create_grammar(manager: StructuredOutputManager, request: Request) -> StructuredOutputGrammar:
         try:
             return create(manager, request)
         except Exception as error:

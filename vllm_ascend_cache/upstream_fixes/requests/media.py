@@ -1,6 +1,8 @@
-"""Checks that a media item fits the model.
+"""A media item that does not fit the model ends the engine, and a client's hash can name another tenant's item.
 
-One that does not can come from embeddings, from `mm_processor_kwargs`, or from the `features` of a token request.
+Such items come from embeddings, from `mm_processor_kwargs`, or from the `features` of a token request.
+
+Lines: all.
 """
 
 import math
@@ -15,8 +17,10 @@ from vllm.v1.engine import EngineCoreRequest
 
 from vllm_ascend_cache.multimodal.digest import digest
 from vllm_ascend_cache.upstream import compat, patches
+from vllm_ascend_cache.upstream_fixes.requests import hooks
+from vllm_ascend_cache.upstream_fixes.requests.hooks import Prompt
+from vllm_ascend_cache.upstream_fixes.requests.refusal import Refusal
 
-Prompt = Mapping[str, Any]
 Problems = Iterator[tuple[str, str]]
 
 # In a rendered prompt whose processed media, with their hashes and places, came from the client.
@@ -28,12 +32,22 @@ _RAW_SIZE = "image_hw"
 _MODELS_WITH_GRIDS = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
 
 
-def install_in_server() -> None:
+def install(_: VllmConfig) -> None:
+    hooks.before_prompt(_check)
+    hooks.after_request(_key_by_contents)
+
+
+def install_in_server(_: object) -> None:
     patches.wrap(compat.tokens_server(), "mm_input", _marking)
 
 
 def _marking(make: patches.Function) -> patches.Function:
     return lambda *args, **kwargs: make(*args, **kwargs) | {_FROM_CLIENT: True}
+
+
+def _check(prompt: Prompt, config: VllmConfig) -> None:
+    for field, problem in problems(prompt, config) if prompt["type"] == "multimodal" else ():
+        raise Refusal.of(field, problem)
 
 
 def problems(prompt: Prompt, config: VllmConfig) -> Problems:
@@ -56,10 +70,11 @@ def problems(prompt: Prompt, config: VllmConfig) -> Problems:
                 yield from _problems_of_contents(modality, fields, model, is_from_client)
 
 
-def key_by_contents(request: EngineCoreRequest, prompt: object, config: VllmConfig) -> None:
+def _key_by_contents(request: EngineCoreRequest, config: VllmConfig, prompt: object) -> None:
     """A client's hash could be another tenant's key. An encoder on another instance knows no other, though."""
     if isinstance(prompt, dict) and _FROM_CLIENT in prompt and config.ec_transfer_config is None:
-        for feature in request.mm_features:
+        for feature in request.mm_features or ():
+            assert feature.data is not None, "`problems` refuses an item without its data"
             contents = feature.data.get_data(), feature.mm_position.length, feature.mm_position.is_embed
             feature.identifier = "features-" + digest(feature.identifier, feature.modality, contents)
 
@@ -67,7 +82,7 @@ def key_by_contents(request: EngineCoreRequest, prompt: object, config: VllmConf
 def _problems_of_features(prompt: Prompt, model: ModelConfig) -> Iterator[str]:
     places, items = prompt["mm_placeholders"], prompt["mm_kwargs"]
     for modality, ranges in places.items():
-        if ranges and not (compat.takes_media(model) and model.multimodal_config.get_limit_per_prompt(modality)):
+        if ranges and not (compat.takes_media(model) and model.get_multimodal_config().get_limit_per_prompt(modality)):
             yield f"holds {modality!r} items, which this server does not take"
         if ranges and model.hf_config.model_type in _MODELS_WITH_GRIDS and modality not in _PIXELS:
             yield f"holds {modality!r} items, which this model does not take"
@@ -99,7 +114,7 @@ def _problems_of_grid(
     if min(sizes) < 1 or height % merge or width % merge or (modality == "image" and frames != 1):
         yield grid_name, f"must be positive, with sides that {merge} divides and one frame an image; got {sizes}{_HINT}"
     num_tokens = math.prod(sizes) // merge**2
-    is_pruned = modality == "video" and model.multimodal_config.is_multimodal_pruning_enabled()
+    is_pruned = modality == "video" and model.get_multimodal_config().is_multimodal_pruning_enabled()
     if place.get_num_embeds() != num_tokens and not is_pruned:
         yield modality, f"takes {num_tokens} tokens, but its placeholder has {place.get_num_embeds()}{_HINT}"
 

@@ -1,16 +1,21 @@
-"""Checks of a request's sampling options."""
+"""Sampling options that vLLM lets through, such as a seed beyond 64 bits, end the engine or are served wrongly.
+
+Lines: all.
+"""
 
 import logging
 import math
 from collections.abc import Iterator
 
-from vllm import PoolingParams, SamplingParams
+from vllm import SamplingParams
 from vllm.config import VllmConfig
 from vllm.utils import length_from_prompt_token_ids_or_embeds
 from vllm.v1.engine import EngineCoreRequest
+from vllm.v1.engine.input_processor import InputProcessor
 
 from vllm_ascend_cache import request_options
 from vllm_ascend_cache.upstream import compat
+from vllm_ascend_cache.upstream_fixes.requests import hooks
 from vllm_ascend_cache.upstream_fixes.requests.refusal import Refusal
 
 logger = logging.getLogger("vllm.ascend_cache")
@@ -23,11 +28,16 @@ _LARGEST = 1e30
 _misspellings = request_options.Misspellings()
 
 
-def check(params: SamplingParams | PoolingParams, config: VllmConfig, has_tokenizer: bool) -> None:
+def install(_: VllmConfig) -> None:
+    hooks.before_options(_check)
+    hooks.after_request(_finish)
+
+
+def _check(params: hooks.Params, processor: InputProcessor) -> None:
     if isinstance(params, SamplingParams):
         for message in _misspellings.to_report(params.extra_args):
             logger.warning("%s", message)
-        for option, problem in _problems(params, config, has_tokenizer):
+        for option, problem in _problems(params, processor.vllm_config, processor.tokenizer is not None):
             raise Refusal.of(option, problem)
         try:
             request_options.parse(params.extra_args)
@@ -35,13 +45,13 @@ def check(params: SamplingParams | PoolingParams, config: VllmConfig, has_tokeni
             raise Refusal(str(error), parameter="vllm_xargs") from None
 
 
-def finish(request: EngineCoreRequest, config: VllmConfig) -> None:
+def _finish(request: EngineCoreRequest, config: VllmConfig, _: object) -> None:
     """What needs the whole request. It changes the request's own copy of the options, but never its answer."""
     if (params := request.sampling_params) is None:
         return
     # The prompt and the output end at the model's length anyway, and a worker keeps their sum in 32 bits.
     longest = config.model_config.max_model_len
-    params.max_tokens, params.min_tokens = min(params.max_tokens, longest), min(params.min_tokens, longest)
+    params.max_tokens, params.min_tokens = min(params.max_tokens or 0, longest), min(params.min_tokens, longest)
     params.temperature = min(params.temperature, _LARGEST)
     params.repetition_penalty = min(max(params.repetition_penalty, 1 / _LARGEST), _LARGEST)
     if params.logit_bias:
@@ -53,19 +63,19 @@ def finish(request: EngineCoreRequest, config: VllmConfig) -> None:
         # A tokenizer can have tokens that the model lacks. It never writes such a word.
         words[:] = [word for word in words if word and word[-1] < config.model_config.get_vocab_size()]
     if unread := [name for name, _ in _transfer_params_that_are_no_objects(params, config)]:
-        # `check` has refused those that a connector would read. vLLM's front end still looks into the others.
-        params.extra_args = {name: value for name, value in params.extra_args.items() if name not in unread}
-    _check_position_delta(request, config)
+        # `_check` has refused those that a connector would read. vLLM's front end still looks into the others.
+        params.extra_args = {name: value for name, value in (params.extra_args or {}).items() if name not in unread}
+    _check_position_delta(request, params, config)
 
 
-def _check_position_delta(request: EngineCoreRequest, config: VllmConfig) -> None:
+def _check_position_delta(request: EngineCoreRequest, params: SamplingParams, config: VllmConfig) -> None:
     """With a connector, 0.35 adds this to a request's positions, and looks those up in a table."""
-    params, model = request.sampling_params, config.model_config
+    model = config.model_config
     if compat.is_before("0.35") or config.kv_transfer_config is None or not model.uses_mrope:
         return
     delta = ((params.extra_args or {}).get("kv_transfer_params") or {}).get("mrope_position_delta")
     length = length_from_prompt_token_ids_or_embeds(request.prompt_token_ids, request.prompt_embeds)
-    most = max(0, model.max_model_len - length - params.max_tokens)
+    most = max(0, model.max_model_len - length - (params.max_tokens or 0))
     # vLLM ignores other types, but dies of logging a container.
     if isinstance(delta, dict | list | tuple) or (isinstance(delta, int | float) and not -length <= delta <= most):
         raise Refusal.of("kv_transfer_params", f"must have a mrope_position_delta from {-length} to {most}")
@@ -110,4 +120,4 @@ def _problems(params: SamplingParams, config: VllmConfig, has_tokenizer: bool) -
 
     for name, is_read in _transfer_params_that_are_no_objects(params, config):
         if is_read:
-            yield name, f"must be an object, not {type(params.extra_args[name]).__name__}"
+            yield name, f"must be an object, not {type((params.extra_args or {})[name]).__name__}"

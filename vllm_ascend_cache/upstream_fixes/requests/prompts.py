@@ -1,8 +1,10 @@
-"""Checks of a rendered prompt: its token ids, its embeddings, and where its media go."""
+"""A token id that the model lacks, or embeddings of the wrong shape or type, end the engine or are served wrongly.
+
+Lines: all.
+"""
 
 import operator
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -10,10 +12,14 @@ from vllm.config import VllmConfig
 from vllm.v1.engine import EngineCoreRequest
 
 from vllm_ascend_cache.upstream import compat
-from vllm_ascend_cache.upstream_fixes.requests import media
+from vllm_ascend_cache.upstream_fixes.requests import hooks
+from vllm_ascend_cache.upstream_fixes.requests.hooks import Prompt
 from vllm_ascend_cache.upstream_fixes.requests.refusal import Refusal
 
-Prompt = Mapping[str, Any]
+
+def install(_: VllmConfig) -> None:
+    hooks.before_prompt(check)
+    hooks.after_request(_finish)
 
 
 def check(prompt: Prompt, config: VllmConfig) -> None:
@@ -26,9 +32,6 @@ def check(prompt: Prompt, config: VllmConfig) -> None:
         token_ids = list(map(operator.index, token_ids))
     except TypeError as error:
         raise Refusal.of("prompt", f"must have whole numbers as prompt_token_ids: {error}") from None
-    if prompt["type"] == "multimodal":
-        for field, problem in media.problems(prompt, config):
-            raise Refusal.of(field, problem)
 
     # vLLM compares with the tokenizer's size, if there is a tokenizer. The embedding table can be smaller.
     vocab = config.model_config.get_vocab_size()
@@ -41,7 +44,7 @@ def check(prompt: Prompt, config: VllmConfig) -> None:
             )
 
 
-def finish(request: EngineCoreRequest, config: VllmConfig) -> None:
+def _finish(request: EngineCoreRequest, config: VllmConfig, _: object) -> None:
     if request.prompt_token_ids is not None and set(map(type, request.prompt_token_ids)) != {int}:
         # 0.23's engine cannot decode a bool or a NumPy integer.
         request.prompt_token_ids = [int(token) for token in request.prompt_token_ids]

@@ -1,17 +1,20 @@
-"""Checks that a request survives its trip to the engine.
+"""A value of the wrong type leaves the engine deaf to every later request.
 
 vLLM checks types only when the engine decodes a request, and an error there ends the thread that reads all requests.
+
+Lines: all.
 """
 
 from collections.abc import Iterator
-from typing import Any
 
 import msgspec
 from vllm import PoolingParams, SamplingParams, envs
+from vllm.config import VllmConfig
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
 from vllm_ascend_cache.upstream import compat
+from vllm_ascend_cache.upstream_fixes.requests import hooks
 from vllm_ascend_cache.upstream_fixes.requests.refusal import Refusal
 
 # Far below Python's recursion limit, which each process on the way reaches at another depth.
@@ -19,7 +22,12 @@ _DEEPEST = 64
 _CONTAINERS = (dict, list, tuple)
 
 
-def check_params(params: SamplingParams | PoolingParams) -> None:
+def install(_: VllmConfig) -> None:
+    hooks.before_options(_check_params)
+    hooks.after_request(_check_request)
+
+
+def _check_params(params: hooks.Params, _: object) -> None:
     if isinstance(params, SamplingParams):
         _check_depth(params.extra_args)
         params = compat.without_arrays(params)
@@ -27,7 +35,7 @@ def check_params(params: SamplingParams | PoolingParams) -> None:
         _check(params, SamplingParams if isinstance(params, SamplingParams) else PoolingParams)
 
 
-def check_request(request: EngineCoreRequest) -> None:
+def _check_request(request: EngineCoreRequest, *_: object) -> None:
     """After vLLM has filled in defaults, which can make the options contradict each other."""
     # Sending these twice would be slow. `prompts.check` has seen them.
     _check(msgspec.structs.replace(request, prompt_token_ids=None, prompt_embeds=None, mm_features=None), type(request))
@@ -48,7 +56,7 @@ def _bad_fields(message: msgspec.Struct) -> Iterator[tuple[str, Exception]]:
             yield field.name, error
 
 
-def _error_in_transit(value: object, kind: Any) -> Exception | None:
+def _error_in_transit(value: object, kind: object) -> Exception | None:
     """With a new encoder and decoder, since both keep state during a call and several threads check requests."""
     try:
         frames = MsgpackEncoder().encode(value)

@@ -1,4 +1,9 @@
-"""Flushes the tiers when their engine stops. All of it runs on the scheduler's thread."""
+"""An engine that stops gives a connector no time to finish its writes, and one in a script's process never stops.
+
+Here it flushes the tiers first. All of it runs on the scheduler's thread.
+
+Lines: all.
+"""
 
 import atexit
 import os
@@ -13,6 +18,7 @@ from vllm.v1.engine.core import EngineCoreProc
 
 from vllm_ascend_cache.kv_offload.scheduler.manager import TierManager
 from vllm_ascend_cache.upstream import patches
+from vllm_ascend_cache.upstream_fixes import table
 from vllm_ascend_cache.upstream_fixes.shutdown.timeouts import has_flush, seconds_to_flush
 
 _POLL_SECONDS = 0.05
@@ -22,16 +28,23 @@ def flush_at_stop(config: VllmConfig, tiers: TierManager) -> None:
     if not tiers.secondary:
         return
     tiers.flush.seconds = seconds_to_flush(config.shutdown_timeout)
-    # Both come before vLLM gives up its signal handlers. After a signal to the process group, the parent's own
-    # SIGTERM is still to come, and would end a flush in the connector's `shutdown`.
-    patches.wrap(EngineCoreProc, "_handle_shutdown", _flushing_after_the_last_step)
-    patches.wrap(EngineCoreProc, "_send_engine_dead", _flushing_after_a_failure)
+    table.install(table.Place.FLUSHING_ENGINE)
     # Before 0.35, nobody shuts down an engine that runs in the script's own process.
     atexit.register(_close, weakref.ref(tiers), os.getpid())
 
 
+def install() -> None:
+    # Both come before vLLM gives up its signal handlers. After a signal to the process group, the parent's own
+    # SIGTERM is still to come, and would end a flush in the connector's `shutdown`.
+    patches.wrap(EngineCoreProc, "_handle_shutdown", _flushing_after_the_last_step)
+    patches.wrap(EngineCoreProc, "_send_engine_dead", _flushing_after_a_failure)
+
+
 def _tiers_of(core: EngineCoreProc) -> TierManager | None:
-    return core.scheduler.connector.side.tiers if has_flush(core.vllm_config) else None
+    if not has_flush(core.vllm_config):
+        return None
+    # The import contract keeps our connector's class out of reach.
+    return core.scheduler.connector.side.tiers  # type: ignore[attr-defined]
 
 
 def _flushing_after_the_last_step(handle: Callable[..., bool]) -> Callable[..., bool]:

@@ -1,37 +1,45 @@
-"""Makes the process that has started an engine wait for its flush."""
+"""The process that has started an engine kills it within seconds of a stop. Here it waits for the flush.
+
+Lines: all.
+"""
 
 import functools
 import sys
 import weakref
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from importlib import import_module
+from typing import TYPE_CHECKING, cast
 
 from vllm_ascend_cache import settings
 from vllm_ascend_cache.kv_offload import tier_specs
 from vllm_ascend_cache.upstream import compat, patches
-from vllm_ascend_cache.upstream_fixes.shutdown import port
 from vllm_ascend_cache.upstream_fixes.shutdown.timeouts import has_flush, seconds_to_live
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
+    from vllm.entrypoints.launchers.dp_supervisor import DPSupervisor
     from vllm.v1.engine.async_llm import AsyncLLM
     from vllm.v1.engine.core_client import BackgroundResources
-    from vllm.v1.engine.utils import CoreEngineProcManager
+    from vllm.v1.engine.utils import CoreEngineLaunch, CoreEngineProcManager
 
 # --shutdown-timeout, for each manager of engines that have a disk or a store.
 _timeouts: "weakref.WeakKeyDictionary[CoreEngineProcManager, float]" = weakref.WeakKeyDictionary()
 
 
-def wait_for_engines(config: "VllmConfig") -> None:
-    """For a process that may go on to start engines."""
+def install(config: "VllmConfig") -> None:
     if has_flush(config):
         _install()
-        port.close_unused_sockets()
 
 
-def wait_for_supervised_servers() -> None:
-    """The supervisor of --data-parallel-multi-port-external-lb builds no configuration. `vllm serve` imports it."""
+def spare_the_wait_for_a_start(config: "VllmConfig") -> None:
+    if has_flush(config):
+        patches.wrap(import_module("vllm.v1.engine.utils"), "wait_for_engine_startup", _not_waiting_for_a_start)
+
+
+def install_in_supervisor() -> None:
+    """The supervisor of --data-parallel-multi-port-external-lb builds no configuration, so it is patched on loading."""
+    # `vllm serve` has imported it by now. Importing it here would load the HTTP server into every engine and worker.
     if module := sys.modules.get(compat.supervisor_module()):
         patches.wrap(module.DPSupervisor, "_shutdown_children", _supervising)
 
@@ -45,8 +53,6 @@ def _install() -> None:
     patches.wrap(utils.CoreEngineProcManager, "__init__", _waiting_at_exit)
     patches.wrap(utils.CoreEngineProcManager, "shutdown", _waiting)
     patches.wrap(BackgroundResources, "__call__", _stopping_engines_first)
-    if not compat.is_before("0.35"):
-        patches.wrap(utils, "wait_for_engine_startup", _not_waiting_for_a_start)
     errored = patches.replace(AsyncLLM, "errored", property(lambda llm: errored.fget(llm) or _is_only_flushing(llm)))
 
 
@@ -57,15 +63,15 @@ def _is_only_flushing(llm: "AsyncLLM") -> bool:
 
 
 def _waiting_at_exit(init: Callable[..., None]) -> Callable[..., None]:
-    def __init__(manager: "CoreEngineProcManager", *args: Any, vllm_config: "VllmConfig", **kwargs: Any) -> None:
+    def __init__(manager: "CoreEngineProcManager", *args: object, vllm_config: "VllmConfig", **kwargs: object) -> None:
         init(manager, *args, vllm_config=vllm_config, **kwargs)
         if not has_flush(vllm_config):
             return
         _timeouts[manager] = vllm_config.shutdown_timeout
         if finalizer := manager._finalizer.detach():
             _, stop, arguments, _ = finalizer
-            seconds = seconds_to_live(vllm_config.shutdown_timeout)
-            manager._finalizer = weakref.finalize(manager, stop, *arguments, timeout=seconds)
+            waiting = functools.partial(cast(patches.Function, stop), timeout=seconds_to_live(_timeouts[manager]))
+            manager._finalizer = weakref.finalize(manager, waiting, *arguments)
 
     return __init__
 
@@ -84,9 +90,9 @@ def _stopping_engines_first(clean_up: Callable[..., None]) -> Callable[..., None
     """From 0.30 on, an `LLM` that is deleted passes a default of 5 s, which would pass for the user's timeout."""
 
     def __call__(resources: "BackgroundResources") -> None:
-        if resources.engine_manager in _timeouts:
+        if (manager := resources.engine_manager) and manager in _timeouts:
             resources.engine_dead = True
-            resources.engine_manager.shutdown()
+            manager.shutdown()
         clean_up(resources)
 
     return __call__
@@ -95,11 +101,12 @@ def _stopping_engines_first(clean_up: Callable[..., None]) -> Callable[..., None
 def _not_waiting_for_a_start(wait: Callable[..., None]) -> Callable[..., None]:
     """On 0.35, an engine that is told to stop first finishes loading its model. It has no blocks to wait for."""
 
-    def wait_for_engine_startup(*args: Any) -> None:
+    def wait_for_engine_startup(*args: object) -> None:
         try:
             wait(*args)
         except BaseException:
-            if (manager := args[-1].engine_manager) in _timeouts:
+            manager = cast("CoreEngineProcManager", cast("CoreEngineLaunch", args[-1]).engine_manager)
+            if manager in _timeouts:
                 del _timeouts[manager]
                 manager.shutdown()
             raise
@@ -107,8 +114,8 @@ def _not_waiting_for_a_start(wait: Callable[..., None]) -> Callable[..., None]:
     return wait_for_engine_startup
 
 
-def _supervising(stop: Callable[[Any], Awaitable[None]]) -> Callable[[Any], Awaitable[None]]:
-    async def shutdown_children(supervisor: Any) -> None:
+def _supervising(stop: Callable[..., Awaitable[None]]) -> Callable[..., Awaitable[None]]:
+    async def shutdown_children(supervisor: "DPSupervisor") -> None:
         seconds = supervisor.args.shutdown_timeout
         # A wrong setting is what has stopped the servers, and they have reported it.
         with suppress(settings.SettingError):

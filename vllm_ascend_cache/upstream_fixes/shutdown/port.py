@@ -1,7 +1,8 @@
-"""Leaves the server's socket only with the processes that answer on it.
+"""While an engine flushes, a new connection to its server is neither refused nor answered.
 
-An API server can close its port before the engine has gone. While another process holds the socket, a new connection
-is not refused. It would wait, with no answer, for as long as the flush takes.
+A forked engine, or the parent of several API servers, still holds the socket that the API server has closed.
+
+Lines: all.
 """
 
 import functools
@@ -10,9 +11,13 @@ import socket
 import sys
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
-from vllm_ascend_cache.upstream import compat, patches, versions
+from vllm_ascend_cache.upstream import compat, patches
+from vllm_ascend_cache.upstream_fixes.shutdown.timeouts import has_flush
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
 
 _sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
 _to_close_in_a_fork: list[socket.socket] = []
@@ -20,13 +25,19 @@ _to_close_in_a_fork: list[socket.socket] = []
 
 def remember_sockets() -> None:
     """`vllm serve` binds its socket before it builds a configuration."""
-    if versions.release_line() and (module := sys.modules.get(compat.server_socket_module())):
+    # A server has imported it by now. Importing it here would load the HTTP server into every engine and worker.
+    if module := sys.modules.get(compat.server_socket_module()):
         for name in ("create_server_socket", "create_server_unix_socket"):
             patches.wrap(module, name, _remembering)
 
 
+def install(config: "VllmConfig") -> None:
+    if has_flush(config):
+        _close_unused_sockets()
+
+
 @functools.cache
-def close_unused_sockets() -> None:
+def _close_unused_sockets() -> None:
     from vllm.v1.engine.coordinator import DPCoordinator
     from vllm.v1.engine.utils import CoreEngineProcManager
     from vllm.v1.utils import APIServerProcessManager, RustFrontendProcessManager
@@ -39,7 +50,7 @@ def close_unused_sockets() -> None:
 
 
 def _remembering(create: Callable[..., socket.socket]) -> Callable[..., socket.socket]:
-    def create_socket(*args: Any, **kwargs: Any) -> socket.socket:
+    def create_socket(*args: object, **kwargs: object) -> socket.socket:
         _sockets.add(created := create(*args, **kwargs))
         return created
 
@@ -47,7 +58,7 @@ def _remembering(create: Callable[..., socket.socket]) -> Callable[..., socket.s
 
 
 def _forking_without_sockets(init: Callable[..., None]) -> Callable[..., None]:
-    def __init__(*args: Any, **kwargs: Any) -> None:
+    def __init__(*args: object, **kwargs: object) -> None:
         _to_close_in_a_fork.extend(_sockets)
         try:
             init(*args, **kwargs)
@@ -65,7 +76,7 @@ def _close_in_a_fork() -> None:
 def _closing_the_parents_sockets(stop: Callable[..., None]) -> Callable[..., None]:
     """The parent of several API servers binds the socket for them, and stays until the engines have gone."""
 
-    def shutdown(*args: Any, **kwargs: Any) -> None:
+    def shutdown(*args: object, **kwargs: object) -> None:
         for one in _sockets:
             one.close()
         stop(*args, **kwargs)

@@ -1,0 +1,76 @@
+"""Whether the plugin runs. This may meet any version of vLLM, so nothing here fails for lack of an upstream name."""
+
+import logging
+import os
+from contextlib import suppress
+from functools import cache
+
+from vllm_ascend_cache import settings
+from vllm_ascend_cache.upstream import patches, versions
+
+logger = logging.getLogger("vllm.ascend_cache")
+
+_SWITCH = settings.variable("enable")
+
+
+def declare_variables() -> None:
+    """Known names draw no warning from vLLM. It would hash or print what the getters return, so they return nothing."""
+    with suppress(ImportError):
+        from vllm.envs import environment_variables
+
+        for name in settings.VARIABLES:
+            environment_variables.setdefault(name, lambda: None)
+
+
+def is_off() -> bool:
+    """A value that is not allowed counts as on. It stops start-up later, with the other settings."""
+    with suppress(settings.SettingError):
+        return not settings.parse({_SWITCH: os.getenv(_SWITCH, "")}).enable
+    return False
+
+
+def why_unsupported() -> str | None:
+    if line := versions.release_line():
+        from vllm import envs
+
+        has_two_runners = versions.numbers("0.30") <= versions.numbers(line) < versions.numbers("0.35")
+        if has_two_runners and envs.VLLM_USE_V2_MODEL_RUNNER:
+            return f"vllm-ascend-cache needs release line {line}'s default model runner, not VLLM_USE_V2_MODEL_RUNNER=1"
+        return None
+    installed = versions.versions()
+    found = " with ".join(f"{package} {version}" for package, version in installed.items())
+    hint = " (for a build from source, set VLLM_VERSION)" * any(map(versions.is_built_from_source, installed.values()))
+    return (
+        f"vllm-ascend-cache needs vllm and vllm-ascend both at {' or both at '.join(versions.LINES)}, not {found}{hint}"
+    )
+
+
+def check_settings(problem: str | None) -> None:
+    """With a `problem`, warn that the plugin stays off, or raise if any setting was asked for."""
+    for message in settings.misspellings(os.environ):
+        logger.warning("%s", message)
+    asked_for = sorted(map(settings.variable, settings.current().model_fields_set))
+    if problem and asked_for:
+        raise settings.SettingError(f"{', '.join(asked_for)} cannot take effect: {problem}.")
+    if problem:
+        logger.warning("%s. It stays off; %s=0 silences this warning.", problem, _SWITCH)
+
+
+@cache
+def report_when_an_engine_starts(problem: str) -> None:
+    """Every worker loads the plugins too, as does `vllm --help`. So this reports at once only if it finds no hook."""
+
+    def reporting(create: patches.Function) -> patches.Function:
+        def create_engine_config(*args: object, **kwargs: object) -> object:
+            if not is_off():
+                check_settings(problem)
+            return create(*args, **kwargs)
+
+        return create_engine_config
+
+    try:
+        from vllm.engine.arg_utils import EngineArgs
+
+        patches.wrap(EngineArgs, "create_engine_config", reporting)
+    except (ImportError, patches.TargetGone):
+        check_settings(problem)

@@ -1,0 +1,58 @@
+"""Where a check runs in vLLM's input processor. The platform's `validate_request` is not told the vocabulary."""
+
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Any
+
+from vllm import PoolingParams, SamplingParams
+from vllm.config import VllmConfig
+from vllm.v1.engine import EngineCoreRequest
+from vllm.v1.engine.input_processor import InputProcessor
+
+from vllm_ascend_cache.upstream import patches
+from vllm_ascend_cache.upstream_fixes.requests.refusal import as_refusals
+
+Params = SamplingParams | PoolingParams
+# A rendered prompt, of any of vLLM's kinds, whose values may be of any type until they are checked.
+Prompt = Mapping[str, Any]
+
+
+@cache
+def before_options(check: Callable[[Params, InputProcessor], None]) -> None:
+    def validate_params(processor: InputProcessor, params: Params, *args: object, **kwargs: object) -> object:
+        check(params, processor)
+        with as_refusals():
+            return validate(processor, params, *args, **kwargs)
+
+    validate = _swap("_validate_params", validate_params)
+
+
+@cache
+def before_prompt(check: Callable[[Prompt, VllmConfig], None]) -> None:
+    def validate_model_input(processor: InputProcessor, prompt: Prompt, prompt_type: str) -> None:
+        if prompt_type == "decoder":
+            check(prompt, processor.vllm_config)
+        validate(processor, prompt, prompt_type)
+
+    validate = _swap("_validate_model_input", validate_model_input)
+
+
+@cache
+def after_request(finish: Callable[[EngineCoreRequest, VllmConfig, object], None]) -> None:
+    """`finish` also gets the prompt that the request was made from."""
+
+    def process_inputs(
+        processor: InputProcessor, request_id: str, prompt: object, *args: object, **kwargs: object
+    ) -> EngineCoreRequest:
+        request = process(processor, request_id, prompt, *args, **kwargs)
+        finish(request, processor.vllm_config, prompt)
+        return request
+
+    process = _swap("process_inputs", process_inputs)
+
+
+def _swap(name: str, ours: patches.Function) -> patches.Function:
+    """Returns the method that was there. `wrap` keeps its signature, and its record of other wrappers."""
+    method = patches.target(InputProcessor, name)
+    patches.wrap(InputProcessor, name, lambda _: ours)
+    return method

@@ -1,0 +1,1 @@
+"""Bugs of the 310P's workers and model runners."""
