@@ -119,9 +119,7 @@ class Client:
         method, url = "GET" if body is None else "POST", self._origin + self._prefix + path + self._query
         limit = aiohttp.ClientTimeout(total=seconds, sock_connect=_CONNECT_SECONDS)
         try:
-            async with self._session.request(
-                method, url, json=body, timeout=limit, allow_redirects=False
-            ) as response:
+            async with self._session.request(method, url, json=body, timeout=limit, allow_redirects=False) as response:
                 status, text = response.status, await response.text("utf-8", errors="replace")
         except aiohttp.ClientConnectorError as error:
             raise ServerError(f"cannot connect to {self._origin}: {self._safe(str(error.os_error))}") from None
