@@ -10,7 +10,6 @@ ROOT = Path(__file__).parents[2]
 PACKAGE = "vllm_ascend_cache"
 # Each of these imports closes a circle, and is yet to be removed.
 KNOWN = {
-    ("adapters.multimodal", "adapters.multimodal.renderer"),
     ("adapters.scheduler", "adapters.scheduler.selection"),
     ("kv_offload.scheduler.prefetch", "kv_offload.scheduler.manager"),
 }

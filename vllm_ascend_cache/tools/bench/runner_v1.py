@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cache
+from typing import cast
 
 import torch
 from vllm import SamplingParams
@@ -11,6 +12,7 @@ from vllm.v1.sample.metadata import SamplingMetadata  # type: ignore[import-not-
 
 from vllm_ascend_cache.adapters.worker.sampling import Sampling
 from vllm_ascend_cache.sampling.core import SamplerCore
+from vllm_ascend_cache.sampling.rows import Options
 from vllm_ascend_cache.tools.bench.logits import Call
 
 
@@ -48,7 +50,7 @@ def calls(core: SamplerCore, requests: Sequence[SamplingParams], vocab: int, dev
         bad_words_token_ids={},
         logitsprocs=LogitsProcessors(),
     )
-    samplings = [Sampling(params, generators[row], 0, 0) for row, params in enumerate(requests)]
+    samplings = [Sampling(cast(Options, params), generators[row], 0, 0) for row, params in enumerate(requests)]
     ours, stock = Sampler(core), AscendSampler310()
     return (
         lambda logits: ours(logits, metadata, samplings).sampled_token_ids,

@@ -7,8 +7,8 @@ from typing import cast
 import numpy as np
 import torch
 from vllm import SamplingParams
-from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.states import RequestState
+from vllm_ascend._310p.worker.v2.input_batch import Ascend310PInputBatch
 
 from vllm_ascend_cache.adapters.v0_35.sampler import Ascend310PSampler, Sampler
 from vllm_ascend_cache.sampling.core import SamplerCore
@@ -29,7 +29,7 @@ def calls(core: SamplerCore, requests: Sequence[SamplingParams], vocab: int, dev
         seq_lens_np=lengths,
         seq_lens=torch.from_numpy(lengths).to(device),
     )
-    states, batch = cast(RequestState, state_fields), cast(InputBatch, batch_fields)
+    states, batch = cast(RequestState, state_fields), cast(Ascend310PInputBatch, batch_fields)
     ours, stock = Sampler(core, states, device), Ascend310PSampler(count, device, vocab, states)
     for sampler in (ours, stock):
         for slot, params in enumerate(requests):
