@@ -9,13 +9,21 @@ from rigs.mocks import MOCKS, Mock, stands_for
 
 BLOCK = 4
 _CORE = "vllm.v1.core"
+_EVENTS = ("AllBlocksCleared", "BlockRemoved", "BlockStored", "EventPublisher", "KVEventBatch", "ZmqEventPublisher")
+_HASHES = ("BlockHash", "BlockHashWithGroupId", "ExternalBlockHash", "maybe_convert_block_hash")
 
 MOCKS.append(Mock("vllm", "envs", SimpleNamespace(VLLM_LOG_STATS_INTERVAL=10.0), ()))
 for _module, _name in [
     (f"{_CORE}.sched.output", "SchedulerOutput"),
     (f"{_CORE}.single_type_kv_cache_manager", "CrossAttentionManager"),
     (f"{_CORE}.single_type_kv_cache_manager", "SingleTypeKVCacheManager"),
+    ("vllm.v1.metrics.stats", "PrefillStats"),
     ("vllm.v1.metrics.stats", "SchedulerStats"),
+    ("vllm.config", "KVEventsConfig"),
+    ("vllm.config", "VllmConfig"),
+    ("vllm.lora.request", "LoRARequest"),
+    *(("vllm.distributed.kv_events", name) for name in _EVENTS),
+    *((f"{_CORE}.kv_cache_utils", name) for name in _HASHES),
 ]:
     stands_for(_module)(type(_name, (), {}))
 
@@ -55,6 +63,7 @@ class Request:
     num_output_tokens: int = 0
     num_output_placeholders: int = 0
     num_preemptions: int = 0
+    mm_features: tuple = ()
 
     @property
     def num_prompt_tokens(self):
@@ -121,7 +130,7 @@ class FreeKVCacheBlockQueue:
 @stands_for(f"{_CORE}.block_pool")
 class BlockPool:
     def __init__(self, num_gpu_blocks):
-        self.num_gpu_blocks = num_gpu_blocks
+        self.num_gpu_blocks, self.hash_block_size = num_gpu_blocks, BLOCK
         self.blocks = list(map(KVCacheBlock, range(num_gpu_blocks)))
         # The first is a placeholder.
         self.free_block_queue = FreeKVCacheBlockQueue(self.blocks[1:])
@@ -247,6 +256,7 @@ class Scheduler:
         manager.coordinator = KVCacheCoordinator((FullAttentionManager(manager.block_pool),))
         self.block_size, self.max_model_len = BLOCK, 1000
         self.num_spec_tokens = self.num_lookahead_tokens = 0
+        self.cache_config = self.kv_events_config = None
         self.running, self.waiting, self.requests = [], [], {}
 
     def add_request(self, request):
@@ -279,7 +289,7 @@ class Scheduler:
     def update_from_output(self, scheduler_output, model_runner_output):
         return {}
 
-    def reset_prefix_cache(self):
+    def reset_prefix_cache(self, reset_running_requests=False, reset_connector=False):
         return self.kv_cache_manager.reset_prefix_cache()
 
     def make_stats(self):

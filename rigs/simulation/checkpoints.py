@@ -18,7 +18,10 @@ class CheckpointWatch:
     def after_step(self, scheduler, batch):
         self._counts["steps with transient states"] += bool(scheduler.retention_queue._transient)
         for request_id, num_tokens in batch.num_scheduled_tokens.items() if batch else ():
-            request, checkpoints = scheduler.requests.get(request_id), scheduler._checkpoints.get(request_id, ())
+            request, checkpoints = (
+                scheduler.requests.get(request_id),
+                scheduler.checkpoints.positions.get(request_id, ()),
+            )
             if request is None or request.status is not RequestStatus.RUNNING or not request.is_prefill_chunk:
                 continue
             end = request.num_computed_tokens

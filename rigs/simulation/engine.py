@@ -12,13 +12,14 @@ from vllm.v1.outputs import KVConnectorOutput
 from rigs.scheduler import LAYOUTS, LINE, STATE, Rig
 from rigs.simulation.worker import LABEL_BYTES, LateTransfers, Model
 from vllm_ascend_cache import settings
-from vllm_ascend_cache.adapters.connector import base, scheduler_side
-from vllm_ascend_cache.adapters.connector.worker_side import Rank
+from vllm_ascend_cache.adapters.connector import connector, opening
+from vllm_ascend_cache.adapters.connector.messages import WorkerHandshake
+from vllm_ascend_cache.adapters.connector.worker_side import WorkerSide
 from vllm_ascend_cache.adapters.keys import namespace
 from vllm_ascend_cache.kv_offload import tier_specs
 from vllm_ascend_cache.kv_offload.layout import SlotLayout
 from vllm_ascend_cache.kv_offload.region import Region
-from vllm_ascend_cache.upstream import our_config, versions
+from vllm_ascend_cache.upstream import our_config
 
 BLOCK = 16
 TIMEOUT = 0.5
@@ -39,16 +40,15 @@ class SimulatedEngine(Rig):
         block_size=BLOCK,
         checks_kv=True,
         options=None,
+        offload_prompt_only=False,
         **more,
     ):
         """`specs` are its secondary tiers, and `lag` is the chance that a copy takes one more step."""
-        module = f"{versions.adapter_package(LINE)}.connector"
-        extra = dict(spec_name="AscendCacheSpec", spec_module_path=module, offload_prompt_only=False)
         transfer = KVTransferConfig(
             kv_connector=our_config.CONNECTOR,
-            kv_connector_module_path=module,
+            kv_connector_module_path=connector.__name__,
             kv_role=role,
-            kv_connector_extra_config=extra,
+            kv_connector_extra_config={"offload_prompt_only": offload_prompt_only},
         )
         options = {"tier_timeout": TIMEOUT} | (options or {})
         states = tuple(group for group, kind in enumerate(LAYOUTS[layout]) if kind == STATE)
@@ -60,12 +60,13 @@ class SimulatedEngine(Rig):
                 num_blocks, layout=layout, block_size=block_size, options=options, kv_transfer_config=transfer, **more
             )
             stack.enter_context(mock.patch.object(settings, "current", lambda: settings.Settings(**options)))
-            stack.enter_context(mock.patch.object(scheduler_side, "Runtime", lambda: runtime))
+            stack.enter_context(mock.patch.object(opening, "Runtime", lambda: runtime))
             stack.enter_context(mock.patch.object(tier_specs, "open_all", lambda _: list(specs)))
             stack.enter_context(mock.patch.object(namespace, "describe", lambda *_: {"weights": "0" * 64}))
             # It would wait at the interpreter's exit, for threads whose clock has stopped.
-            stack.enter_context(mock.patch.object(base, "flush_at_stop", lambda *_: None))
-            self.scheduler.connector.set_xfer_handshake_metadata({0: Rank(shape, [], region.address, {})})
+            stack.enter_context(mock.patch.object(connector, "flush_at_stop", lambda *_: None))
+            handshake = WorkerHandshake(shape, [], region.address, {})
+            self.scheduler.connector.set_xfer_handshake_metadata({0: handshake})
         self.runtime = runtime
         self.side = self.scheduler.connector.side
         self.tiers = self.side.tiers
@@ -75,8 +76,7 @@ class SimulatedEngine(Rig):
         self.era = self.oldest_era = 0
         self._checks_kv = checks_kv
         self._worker = type(self.scheduler.connector)(self.config, KVConnectorRole.WORKER, self.kv_cache_config)
-        self._worker.worker_side = self.copies
-        self._worker.use_transfers(self.copies)
+        self._worker.worker_side = WorkerSide(self.copies, handshake, None, 1)
         self._watch_admissions()
 
     @property
@@ -84,7 +84,7 @@ class SimulatedEngine(Rig):
         return not all(is_store for is_store, _ in self.copies.jobs.values())
 
     def reload_weights(self, number):
-        self.scheduler.weight_versions.weights_change()
+        self.scheduler.keys.weight_versions.weights_change()
         self.model.weights = number
 
     def step(self, seconds=0.01):
@@ -113,7 +113,6 @@ class SimulatedEngine(Rig):
         output = super().execute(batch)
         output.kv_connector_output = KVConnectorOutput(
             finished_recving=loaded or None,
-            kv_connector_stats=worker.get_kv_connector_stats(),
             kv_connector_worker_meta=worker.build_connector_worker_meta(),
         )
         return output
@@ -125,12 +124,13 @@ class SimulatedEngine(Rig):
         counts = {
             "device blocks": self.pool.num_gpu_blocks - 1 - num_free,
             "unranked device blocks": num_free - len(queue._blank) - len(queue._spare) - len(queue.policy),
-            "requests": len(scheduler.requests) + len(scheduler._inflight_prefills) + len(scheduler._abandoned_loads),
-            "checkpoints": len(scheduler._checkpoints),
+            "requests": len(scheduler.requests) + len(scheduler._inflight_prefills),
+            "options": len(scheduler.cache_options._options) + len(scheduler.invalidator._never_cached),
+            "checkpoints": len(scheduler.checkpoints.positions),
             "suspended requests": self.tiers.metrics.values["suspended_requests"],
-            "request states": len(self.side.requests) + len(self.side._behind_loads),
-            "vLLM's request states": len(scheduler.connector.connector_scheduler._req_status),
-            "copies": len(self.copies.jobs),
+            "request states": len(self.side.states) + len(self.side._offers) + len(self.side._behind_loads),
+            "loads": len(self.side._being_loaded) + len(scheduler.restores.abandoned_loads),
+            "copies": len(self.copies.jobs) + len(self.side.jobs),
             "prefetches": len(self.tiers.pending) + len(self.tiers._leaders) + len(self.tiers.queue._waiting),
             "pins": host.num_pinned_slots + self.tiers.queue.num_pinned,
             "host slots": host.num_slots - len(host._free) - len(host._draining) - len(host),
@@ -147,12 +147,11 @@ class SimulatedEngine(Rig):
             self.model.compute(self.scheduler.requests[request_id], self.manager.get_block_ids(request_id), num_tokens)
 
     def _watch_admissions(self):
-        connector = self.scheduler.connector
-        update = connector.update_state_after_alloc
+        update = self.scheduler.connector.update_state_after_alloc
 
         def admitting(request, *args):
             if not request.num_computed_tokens:
                 self.model.admit(request, self.era, self.oldest_era)
             update(request, *args)
 
-        connector.update_state_after_alloc = admitting
+        self.scheduler.connector.update_state_after_alloc = admitting

@@ -259,7 +259,7 @@ class Scenario:
         def is_kept(key):
             if setup.num_slots == ROOMY and (block := tiers.host.get(key)) and block.is_ready:
                 return not tiers._completions._items
-            names = ((one.store, one.store.epochs.get(tiers.scope.namespace)) for one in tiers.secondary)
+            names = ((one.storage, one.storage.epochs.get(tiers.scope.namespace)) for one in tiers.secondary)
             # An engine's own disk shows a reset by another engine a little late. What it held must not be hit.
             current = ((store, epoch) for store, epoch in names if reset_time_of(epoch) >= tiers.scope.reset_time)
             return any(StorageKey(tiers.scope.namespace, epoch, key) in store.entries for store, epoch in current)

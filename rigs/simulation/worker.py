@@ -39,11 +39,10 @@ def contents_of(request, group, num_tokens):
 
 
 class LateTransfers:
-    """In place of `WorkerSide` and its `Transfers`. A copy happens at the last moment: when it ends."""
+    """In place of a worker's `Transfers`. A copy happens at the last moment: when it ends."""
 
     def __init__(self, device, region, rng, lag):
         """`lag` is the chance that a copy does not end in a given step."""
-        self.transfers = self
         self.jobs = {}
         self.lag = lag
         self.num_loaded = 0

@@ -1,6 +1,6 @@
 """The private upstream names that we rely on.
 
-tests/e2e/test_compat.py checks them against each line's source, and that the adapters use no others.
+test_compat.py checks them against each line's source, and that the adapters use no others.
 """
 
 from typing import NamedTuple
@@ -16,7 +16,6 @@ class Private(NamedTuple):
     lines: tuple[str, ...] = versions.LINES
 
 
-_OFFLOADING = "vllm.distributed.kv_transfer.kv_connector.v1.offloading"
 _SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
 _ONLY_0_23, _OLD, _FROM_0_30, _NEW = ("0.23",), ("0.23", "0.30"), ("0.30", "0.35"), ("0.35",)
 
@@ -35,7 +34,7 @@ PRIVATE_NAMES = (
     Private("vllm.renderers.base:BaseRenderer", "_process_multimodal _process_tokens _process_tokens_async"),
     Private("vllm.v1.structured_output:StructuredOutputManager", "_create_grammar", _ONLY_0_23),
     Private(_SCHEDULER, "_free_request _preempt_request _inflight_prefills _update_from_kv_xfer_finished"),
-    Private(_SCHEDULER, "_build_kv_connector_meta _connector_finished _mamba_block_aligned_split"),
+    Private(_SCHEDULER, "_connector_finished _mamba_block_aligned_split"),
     Private(
         _SCHEDULER,
         "_is_blocked_waiting_status _select_waiting_queue_for_scheduling _try_promote_blocked_waiting_request "
@@ -52,11 +51,10 @@ PRIVATE_NAMES = (
     Private(
         "vllm.v1.core.single_type_kv_cache_manager:SingleTypeKVCacheManager", "_max_admission_blocks_per_request", _OLD
     ),
-    Private(f"{_OFFLOADING}_connector:OffloadingConnector", "_kv_cache_config _vllm_config"),
-    Private(f"{_OFFLOADING}.scheduler:OffloadingConnectorScheduler", "_jobs", _OLD),
-    Private(f"{_OFFLOADING}.scheduler:OffloadingConnectorScheduler", "_job_statuses", _NEW),
-    Private(f"{_OFFLOADING}.worker:OffloadingConnectorWorker", "_register_handlers", _ONLY_0_23),
-    Private(f"{_OFFLOADING}.worker:OffloadingConnectorWorker", "_init_worker", _FROM_0_30),
+    Private(
+        "vllm.distributed.kv_transfer.kv_connector.v1.base:KVConnectorBase_V1",
+        "_get_connector_metadata _kv_cache_config _vllm_config",
+    ),
     Private("vllm.model_executor.model_loader:DefaultModelLoader", "_prepare_weights"),
     Private("vllm.lora.worker_manager:WorkerLoRAManager", "_load_adapter"),
     Private("vllm.lora.punica_wrapper.punica_base:PunicaWrapperBase", "_sampler_indices"),

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-# A block's hash, then the number of its group of layers. The same bytes as vLLM's `OffloadKey`.
+# A block's hash, then the number of its group of layers. These are the bytes of vLLM's `BlockHashWithGroupId`.
 Key = bytes
 
 

@@ -1,31 +1,31 @@
 """The upstream names that differ between release lines.
 
-Nothing here has a default: a rename upstream must fail, not change what we do.
+Nothing here has a default: a rename upstream must fail, not change what we do. mypy knows only the newest line,
+so each name that it lacks has a `type: ignore`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from copy import copy
 from functools import cache
 from importlib import import_module
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from vllm_ascend_cache.upstream import versions
+from vllm_ascend_cache.upstream import patches, versions
 
 if TYPE_CHECKING:
     import zmq
     from vllm import SamplingParams
     from vllm.config import CacheConfig, ModelConfig, ParallelConfig, ReasoningConfig
     from vllm.distributed.kv_events import ZmqEventPublisher
-    from vllm.distributed.kv_transfer.kv_connector.v1.offloading.scheduler import OffloadingConnectorScheduler
     from vllm.lora.request import LoRARequest
     from vllm.v1.core.block_pool import BlockPool
+    from vllm.v1.core.kv_cache_manager import KVCacheManager
     from vllm.v1.core.kv_cache_utils import KVCacheBlock
-    from vllm.v1.core.sched.output import SchedulerOutput
     from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.core.single_type_kv_cache_manager import SingleTypeKVCacheManager
+    from vllm.v1.kv_cache_interface import KVCacheGroup
     from vllm.v1.request import Request
     from vllm_ascend._310p.worker_310p import NPUWorker310
 
@@ -75,11 +75,9 @@ def offline_mixin() -> type:
 def takes_media(config: ModelConfig) -> bool:
     from vllm.multimodal import MULTIMODAL_REGISTRY
 
-    return (
-        MULTIMODAL_REGISTRY.supports_multimodal_inputs(config)
-        if is_before("0.35")
-        else config.supports_multimodal_inputs
-    )
+    if is_before("0.35"):
+        return MULTIMODAL_REGISTRY.supports_multimodal_inputs(config)  # type: ignore[attr-defined]
+    return config.supports_multimodal_inputs
 
 
 def resizes_images_on_the_device(config: ModelConfig) -> bool:
@@ -87,11 +85,11 @@ def resizes_images_on_the_device(config: ModelConfig) -> bool:
 
 
 def natural_reasoning_end(config: ReasoningConfig) -> list[int]:
-    return config.reasoning_end_token_ids if is_before("0.30") else config.natural_reasoning_end_token_ids
+    return (config.reasoning_end_token_ids if is_before("0.30") else config.natural_reasoning_end_token_ids) or []
 
 
 def mamba_cache_mode(config: CacheConfig) -> str:
-    return config.mamba_cache_mode if is_before("0.35") else "align"
+    return config.mamba_cache_mode if is_before("0.35") else "align"  # type: ignore[attr-defined]
 
 
 def prefix_match_unit(config: CacheConfig) -> int | None:
@@ -109,14 +107,15 @@ def cache_every_state(config: CacheConfig) -> None:
 
 
 def calculate_kv_scales(config: CacheConfig) -> bool | None:
-    return config.calculate_kv_scales if is_before("0.30") else None
+    return config.calculate_kv_scales if is_before("0.30") else None  # type: ignore[attr-defined]
 
 
 def unusual_media_options(config: ModelConfig) -> dict[str, object]:
     """Those that only newer lines have, where they differ from what this model gets with no flag."""
-    if is_before("0.30"):
-        return {}
-    media, options = config.multimodal_config, {}
+    media = config.multimodal_config
+    options: dict[str, object] = {}
+    if is_before("0.30") or media is None:
+        return options
     if media.mm_device_do_normalize != config._model_info.supports_mm_device_do_normalize:
         options["mm_device_do_normalize"] = media.mm_device_do_normalize
     if media.video_pruning_rate and media.video_pruning_method != type(media).video_pruning_method:
@@ -126,7 +125,7 @@ def unusual_media_options(config: ModelConfig) -> dict[str, object]:
 
 def is_tensorized(adapter: LoRARequest) -> bool:
     """Its weights are then not those at its path."""
-    return is_before("0.35") and bool(adapter.tensorizer_config_dict)
+    return is_before("0.35") and bool(adapter.tensorizer_config_dict)  # type: ignore[attr-defined]
 
 
 def without_arrays(params: SamplingParams) -> SamplingParams:
@@ -164,12 +163,14 @@ def num_request_slots(scheduler: Scheduler) -> int:
 
 
 def collects_stats(scheduler: Scheduler) -> bool:
-    return scheduler.log_stats if is_before("0.35") else scheduler.collect_stats
+    return scheduler.log_stats if is_before("0.35") else scheduler.collect_stats  # type: ignore[attr-defined]
 
 
 def max_admission_blocks(manager: SingleTypeKVCacheManager) -> int | None:
     """A sliding window's limit for one request."""
-    return manager._max_admission_blocks_per_request if is_before("0.35") else manager.max_admission_blocks_per_request
+    if is_before("0.35"):
+        return manager._max_admission_blocks_per_request  # type: ignore[attr-defined]
+    return manager.max_admission_blocks_per_request
 
 
 def num_hash_lookahead_tokens(scheduler: Scheduler) -> int:
@@ -178,12 +179,18 @@ def num_hash_lookahead_tokens(scheduler: Scheduler) -> int:
 
 def num_dropped_blocks(scheduler: Scheduler) -> int:
     """With MTP, a hybrid model's lookup on 0.23 gives up the last block that matches."""
-    return int(is_before("0.30") and scheduler.use_eagle)
+    return int(is_before("0.30") and scheduler.use_eagle)  # type: ignore[attr-defined]
 
 
-def num_in_flight_tokens(request: Request) -> int:
-    """Those for which vLLM holds earlier blocks back. 0.23 holds none."""
-    return 0 if is_before("0.30") else request.num_in_flight_tokens
+def holds_state(manager: SingleTypeKVCacheManager) -> bool:
+    """Whether a group's blocks are recurrent states. Not by class, because vllm-ascend rebinds `MambaManager`."""
+    return hasattr(manager, "num_speculative_blocks")
+
+
+def hashes_whole_blocks(manager: KVCacheManager) -> bool:
+    """False with --prefix-match-unit, and where groups of layers differ in their block size."""
+    size = manager.block_pool.hash_block_size
+    return all(group.block_size == size for group in manager.coordinator.single_type_managers)
 
 
 def keep_shared_prefix_state(request: Request, num_tokens: int) -> None:
@@ -192,13 +199,15 @@ def keep_shared_prefix_state(request: Request, num_tokens: int) -> None:
         request.shared_prefix_boundary = max(request.shared_prefix_boundary, num_tokens)
 
 
-def kind_of_group(group: Any) -> str:
+def kind_of_group(group: KVCacheGroup) -> str:
     """Of a group of layers: "attention" for full attention, "state" for a recurrent one, or its own name."""
     from vllm.v1 import kv_cache_interface as specs
     from vllm.v1.core import single_type_kv_cache_manager as managers
 
+    kind: type
+    state: type
     if is_before("0.35"):
-        kind, attention, state = type(group.kv_cache_spec), specs.FullAttentionSpec, specs.MambaSpec
+        kind, attention, state = type(group.kv_cache_spec), specs.FullAttentionSpec, specs.MambaSpec  # type: ignore[attr-defined]
     else:
         kind, attention, state = group.manager_cls, managers.FullAttentionManager, managers.MambaManager
     return "attention" if kind is attention else "state" if issubclass(kind, state) else kind.__name__
@@ -206,28 +215,26 @@ def kind_of_group(group: Any) -> str:
 
 def is_hashed_beyond(block: KVCacheBlock, num_tokens: int) -> bool:
     """For a cached block that ends after `num_tokens`. From 0.30 on, its hash can cover just its start."""
-    return is_before("0.30") or block.block_hash_num_tokens > num_tokens
+    return is_before("0.30") or (block.block_hash_num_tokens or 0) > num_tokens
 
 
 def skips_external_kv(request: Request) -> bool:
     """True with prompt logprobs, for one."""
-    return request.skip_reading_prefix_cache if is_before("0.35") else request.skip_reading_external_kv
-
-
-def field_that_skips_caches() -> tuple[str, object]:
-    """A request's attribute, and the value with which it reads neither the device's cache nor the tiers."""
-    return ("skip_reading_prefix_cache", True) if is_before("0.35") else ("prefix_cache_hit_limit", 0)
+    return request.skip_reading_prefix_cache if is_before("0.35") else request.skip_reading_external_kv  # type: ignore[attr-defined]
 
 
 def stop_reading_prefix_cache(request: Request) -> None:
-    setattr(request, *field_that_skips_caches())
+    """It then reads neither the device's cache nor the tiers."""
+    name, value = ("skip_reading_prefix_cache", True) if is_before("0.35") else ("prefix_cache_hit_limit", 0)
+    patches.replace(request, name, value)
 
 
-def device_lookups() -> tuple[str, ...]:
-    """The methods of a KV cache manager that find a request's hit."""
-    return (
-        ("get_computed_blocks",) if is_before("0.30") else ("get_computed_blocks", "get_computed_blocks_for_connector")
-    )
+def device_lookups(manager: KVCacheManager) -> dict[str, tuple[object, ...]]:
+    """The methods that find a request's hit, each with what it returns for a miss."""
+    blocks = manager.empty_kv_cache_blocks
+    if is_before("0.30"):
+        return {"get_computed_blocks": (blocks, 0)}
+    return {"get_computed_blocks": (blocks, 0, 0), "get_computed_blocks_for_connector": (blocks, 0, 0, False)}
 
 
 def forget_restore(scheduler: Scheduler, request: Request) -> None:
@@ -241,21 +248,12 @@ def forget_restore(scheduler: Scheduler, request: Request) -> None:
         scheduler.waiting.prepend_request(request)
 
 
-def offered_states(step: SchedulerOutput) -> dict[str, list[tuple[int, int, int]]]:
-    """By request id, the group, block and number of tokens of each state to store. 0.23 finds them by position."""
-    return {} if is_before("0.30") else step.kv_connector_block_state.boundary_state_offloads
-
-
-def transfer_jobs(scheduler: OffloadingConnectorScheduler) -> Collection[int]:
-    """The ids of the loads and stores that some rank has yet to finish."""
-    return scheduler._jobs if is_before("0.35") else scheduler._job_statuses
-
-
 # KV events.
 
 
 def event_socket(publisher: ZmqEventPublisher) -> tuple[zmq.Socket, str]:
     """With its endpoint, which differs for each data-parallel engine."""
+    assert publisher._pub is not None and publisher._endpoint is not None
     return publisher._pub, publisher._endpoint
 
 
@@ -269,6 +267,6 @@ def event_fields_of_block(pool: BlockPool, request: Request, start: int, end: in
 
     if is_before("0.35"):
         return {"extra_keys": block_pool.generate_block_hash_extra_keys(request, start, end, 0)[0]}
-    keys = block_pool.to_event_extra_keys([pool.generate_event_extra_keys(request, start, end, 0)[0]])[0]
+    keys = block_pool.to_event_extra_keys([pool.generate_event_extra_keys(request, start, end, 0)[0]])[0]  # type: ignore[index]
     lookahead = pool.get_lookahead_token_ids(request, end)
     return {"extra_keys": keys} | ({"lookahead_token_ids": lookahead} if pool.num_hash_lookahead_tokens else {})

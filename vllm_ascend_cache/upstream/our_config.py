@@ -3,7 +3,7 @@
 import logging
 import weakref
 from contextlib import AbstractContextManager, suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from vllm_ascend_cache.common.shared_memory import Address
 from vllm_ascend_cache.common.weight_versions import WeightVersions
@@ -21,6 +21,16 @@ _WEIGHT_VERSIONS = "ascend_cache_weight_versions"
 
 def has_our_connector(config: "VllmConfig") -> bool:
     return config.kv_transfer_config is not None and config.kv_transfer_config.kv_connector == CONNECTOR
+
+
+def connector_options(config: "VllmConfig") -> dict[str, Any]:
+    """Those of our connector: the user's, and what `adapters/connector/arguments.py` has worked out."""
+    assert config.kv_transfer_config is not None
+    return config.kv_transfer_config.kv_connector_extra_config
+
+
+def is_prefill_instance(config: "VllmConfig") -> bool:
+    return config.kv_transfer_config is not None and config.kv_transfer_config.kv_role == "kv_producer"
 
 
 def hiding_our_connector(config: "VllmConfig") -> AbstractContextManager[None]:

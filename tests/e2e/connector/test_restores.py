@@ -199,13 +199,46 @@ def test_a_prefill_instance_whose_pool_runs_out_preempts_and_goes_on(start):
     assert sum(request.num_preemptions for request in requests) > 0
 
 
-@pytest.mark.line("0.23")
-def test_vllms_logger_takes_the_statistics_of_a_worker_in_its_own_process(start):
-    engine = start(8)
-    request = engine.add(prompt(3), 3)
-    step_until(engine, lambda: request.num_output_tokens)
-    stats = engine.execute(engine.scheduler.schedule()).kv_connector_output.kv_connector_stats
-    assert stats.reduce()["GPU_to_CPU_total_bytes"] > 0
+@pytest.mark.parametrize("layout", ["dense", "hybrid"])
+@pytest.mark.parametrize(("name", "num_hit"), [("max_offload_tokens", [2, 2]), ("max_load_tokens", [2, 4])])
+def test_a_request_can_limit_what_it_stores_and_what_it_loads(start, layout, name, num_hit):
+    engine, tokens = start(40, layout=layout, max_num_batched_tokens=BLOCK), prompt(4)
+    limited, hits = {"kv_transfer_params": {name: 3 * BLOCK - 1}}, []
+    for xargs in (limited, limited, None):
+        hits += finish(engine, engine.add(tokens, xargs=xargs))
+        assert engine.scheduler.reset_prefix_cache()
+    assert hits == [0, *num_hit]
+
+
+@pytest.mark.parametrize("limit", [-1, 1.5, True, "16", None], ids=repr)
+def test_a_limit_that_is_no_number_of_tokens_limits_nothing(start, limit):
+    engine, tokens = start(40), prompt(4)
+    xargs = {"kv_transfer_params": dict.fromkeys(["max_offload_tokens", "max_load_tokens"], limit)}
+    finish(engine, engine.add(tokens, xargs=xargs))
+    assert engine.scheduler.reset_prefix_cache()
+    assert finish(engine, engine.add(tokens, xargs=xargs)) == [4]
+
+
+@pytest.mark.parametrize("async_scheduling", [False, True])
+@pytest.mark.parametrize(("offload_prompt_only", "num_hit"), [(False, 4), (True, 2)])
+def test_offload_prompt_only_keeps_an_answer_out_of_the_tiers(start, async_scheduling, offload_prompt_only, num_hit):
+    engine = start(40, async_scheduling=async_scheduling, offload_prompt_only=offload_prompt_only)
+    # Its last step fills its fourth block.
+    finish(engine, first := engine.add(prompt(2), 2 * BLOCK))
+    assert engine.scheduler.reset_prefix_cache()
+    assert finish(engine, engine.add(first.all_token_ids)) == [num_hit]
+
+
+@pytest.mark.line("0.35")
+def test_vllm_is_told_which_tier_each_loaded_token_came_from(start):
+    store(start(20), tokens := prompt(5))
+    store(engine := start(20), tokens[: 2 * BLOCK + 1])
+    request, engine.copies.lag = engine.add(tokens), 1
+    step_until(engine, lambda: engine.is_loading)
+    engine.copies.lag = 0
+    sources = engine.scheduler.connector.get_external_cache_hit_sources(request, 5 * BLOCK)
+    assert {source.value: count for source, count in sources.items()} == {"host": 2 * BLOCK, "disk": 3 * BLOCK}
+    assert finish(engine, request) == [5]
 
 
 @each_hybrid

@@ -1,7 +1,6 @@
 """Random traffic, resets and storage faults, each run decided by one seed. rigs/simulation has the checks."""
 
 import logging
-import math
 from collections import Counter
 from contextlib import ExitStack
 from unittest import mock
@@ -11,11 +10,11 @@ import pytest
 from rigs.simulation.checkpoints import MissedCheckpoint
 from rigs.simulation.scenario import Hang, MissedHit, Scenario
 from rigs.simulation.worker import WrongKV
-from vllm_ascend_cache.adapters.connector.scheduler_mixin import TieredScheduler
-from vllm_ascend_cache.adapters.connector.scheduler_side import SchedulerSide
-from vllm_ascend_cache.adapters.scheduler import checkpoints, oversized
+from tests.e2e.scheduler.support import without_fix
+from vllm_ascend_cache.adapters.connector.jobs import CopyJobs
+from vllm_ascend_cache.adapters.scheduler import checkpoints
 from vllm_ascend_cache.adapters.scheduler.invalidation import Invalidator
-from vllm_ascend_cache.adapters.v0_23 import restores, scheduler
+from vllm_ascend_cache.adapters.scheduler.restores import Restores
 from vllm_ascend_cache.kv_offload.io.lease import Lease
 from vllm_ascend_cache.kv_offload.scheduler.prefix_search import PrefixSearch
 
@@ -59,27 +58,28 @@ def test_a_seed_repeats_exactly():
 
 
 def no_stall_breaker():
-    return mock.patch.object(TieredScheduler, "_end_stall", lambda *_: None)
+    return mock.patch.object(Restores, "_end_stall", lambda *_: None)
 
 
 def no_giving_up():
-    return mock.patch.object(oversized, "_REFUSALS_TO_GIVE_UP", math.inf)
+    return without_fix("oversized_request")
 
 
 def stock_order_of_loaded_requests():
-    def select(self):
-        return super(restores.RestoreFixesBefore035, self)._select_waiting_queue_for_scheduling()
-
-    return mock.patch.object(restores.RestoreFixesBefore035, "_select_waiting_queue_for_scheduling", select)
+    return without_fix("loaded_request_waits")
 
 
 def stock_count_of_states():
-    return mock.patch.object(scheduler, "count_states_exactly", lambda _: None)
+    return without_fix("state_overcount")
 
 
 def no_flush():
-    never = property(lambda _: False, lambda *_: None)
-    return mock.patch.object(SchedulerSide, "must_flush", never, create=True)
+    return mock.patch.object(CopyJobs, "finish_before_next_step", lambda _: None)
+
+
+def stores_never_hold_up_a_step():
+    store = CopyJobs.store
+    return mock.patch.object(CopyJobs, "store", lambda jobs, blocks, *args: store(jobs, (), *args))
 
 
 def leases_end_at_once():
@@ -123,7 +123,8 @@ FAULTS = [
         "0.23",
         "0.30",
     ),
-    case("a forced reset poisons the tiers", WrongKV, [no_flush], lambda setup: setup.resets > 0.01 and setup.lag),
+    case("a block is reused in mid-store", WrongKV, [stores_never_hold_up_a_step], lambda setup: setup.lag),
+    case("a load outlives a forced reset", WrongKV, [no_flush], lambda setup: setup.resets > 0.01 and setup.lag),
     case("a slot is reused in mid-write", WrongKV, [leases_end_at_once], lambda setup: setup.num_slots < 20),
     case("the device outlives a reset", WrongKV, [device_outlives_a_reset], lambda setup: setup.resets > 0.01),
     case("a chunk runs past a checkpoint", MissedCheckpoint, [no_stops], lambda setup: setup.layout != "dense", "0.23"),

@@ -79,7 +79,7 @@ def test_a_block_is_removed_with_its_last_copy():
     rig.serve(prompt(2, extra=1))
     assert holders(consumer, rig, tokens) == {"GPU"} and rig.serve([*tokens, 1]) == 2 * BLOCK
     rig.pool.get_new_blocks(5)
-    rig.scheduler.announcer.publish()
+    rig.scheduler.events.publish()
     assert not consumer.held["GPU"] and not consumer.num_repeats
 
 
@@ -167,14 +167,14 @@ def test_only_the_latest_of_a_large_disk_stay_announced(runtime, monkeypatch):
 def test_no_message_is_too_large_for_the_router(block_size, num_prompts):
     rig = Rig(100 * num_prompts, block_size=block_size, events=UNPUBLISHED, options=ROUTER, max_model_len=1 << 20)
     consumer, batches = Consumer().listen_to(rig.scheduler), []
-    device, labeller = rig.scheduler.announcer.ledger.device, rig.scheduler.announcer._labeller
+    device, labeller = rig.scheduler.events.ledger.device, rig.scheduler.events._labeller
     for token in range(num_prompts):
         request = rig.add([token] * (100 * block_size))
         for label in labeller.labels(request, 0, 0, 100):
             device.add(request.block_hashes[label.position] + bytes(4), label)
-    rig.scheduler.announcer.ledger.must_start_over = True
+    rig.scheduler.events.ledger.must_start_over = True
     rig.scheduler.kv_event_publisher.publish = lambda batch: batches.append(msgspec.msgpack.encode(batch))
-    rig.scheduler.announcer.publish()
+    rig.scheduler.events.publish()
     for batch in batches:
         before = len(consumer.events)
         consumer.receive(batch)
@@ -210,5 +210,5 @@ def test_a_subscriber_that_comes_late_is_told_everything():
 def test_with_events_off_the_pool_and_the_tiers_know_nothing_of_them(runtime):
     engine = SimulatedEngine(runtime, 8, 40)
     engine.serve(prompt(3))
-    assert engine.scheduler.announcer is None and "_maybe_evict_cached_block" not in vars(engine.pool)
+    assert engine.scheduler.events is None and "_maybe_evict_cached_block" not in vars(engine.pool)
     assert [block.label for block in engine.tiers.host._blocks.values()] == [None] * 3

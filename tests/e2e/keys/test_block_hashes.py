@@ -114,7 +114,7 @@ def test_after_a_weight_change_an_image_has_another_identifier_and_then_hits_aga
         return rig.add(TOKENS, mm_features=items(("a", 2, 4)))
 
     waiting = add()
-    rig.scheduler.weight_versions.weights_change()
+    rig.scheduler.keys.weight_versions.weights_change()
     later = [add(), add()]
     assert {one.mm_features[0].identifier for one in (waiting, *later)} == {"a\0" + "1"}
     assert later[0].block_hashes == later[1].block_hashes
@@ -163,7 +163,7 @@ def test_a_request_whose_adapter_is_replaced_under_it_leaves_nothing_cached(adap
     rig, first = lora_rig(), adapter(1)
     running = rig.add(TOKENS, 5, lora_request=first)
     wait_until(lambda: rig.step() and running.num_output_tokens)
-    rig.scheduler.weight_versions.adapter_loaded(first.lora_int_id, b"other files" + bytes(5))
+    rig.scheduler.keys.weight_versions.adapter_loaded(first.lora_int_id, b"other files" + bytes(5))
     rig.drain()
     assert [rig.cached_tokens[serve(rig, adapter(1)).request_id] for _ in range(2)] == [0, 2 * BLOCK]
 

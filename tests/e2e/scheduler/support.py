@@ -1,6 +1,7 @@
 """A rig that remembers what each KV slot holds, and a connector that takes its time."""
 
 import itertools
+from unittest import mock
 
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorMetadata, SupportsHMA
@@ -8,6 +9,7 @@ from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.outputs import KVConnectorOutput
 
 from rigs.scheduler import SAMPLED_TOKEN, Rig
+from vllm_ascend_cache.upstream_fixes import table
 
 BLOCK = 16
 
@@ -25,8 +27,15 @@ def flood(rig, num_pools=3):
         rig.serve(prompt(4))
 
 
+def without_fix(name):
+    """Schedulers that are built within this lack that one of `upstream_fixes/scheduler`."""
+    others = tuple(fix for fix in table.FIXES if fix.module != f"scheduler.{name}")
+    assert len(others) < len(table.FIXES)
+    return mock.patch.object(table, "FIXES", others)
+
+
 def stats(rig):
-    return rig.scheduler.block_stats()
+    return rig.scheduler.metrics.block_stats()
 
 
 class SlowConnector(KVConnectorBase_V1, SupportsHMA):
@@ -109,10 +118,10 @@ class CheckedRig(Rig):
 
     def _slots(self, request_id):
         """Each slot that the request has been scheduled to fill, with a digest of the prefix that belongs there."""
-        request, table = self.scheduler.requests[request_id], self._attention.req_to_blocks[request_id]
+        request, blocks = self.scheduler.requests[request_id], self._attention.req_to_blocks[request_id]
         tokens = itertools.chain(request.all_token_ids, itertools.repeat(SAMPLED_TOKEN))
         digest, slots = hash(request.cache_salt), []
         for position, token in zip(range(request.num_computed_tokens), tokens, strict=False):
             digest = hash((digest, token))
-            slots.append(((table[position // BLOCK].block_id, position % BLOCK), digest))
+            slots.append(((blocks[position // BLOCK].block_id, position % BLOCK), digest))
         return slots

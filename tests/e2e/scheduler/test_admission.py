@@ -194,26 +194,6 @@ def test_pending_loads_make_progress_when_the_engine_is_full(limit, policy):
     assert stats(rig).running == 0
 
 
-def preempt_in_the_step_that_scheduled_it(rig):
-    """A long prompt gets its next chunk, and then a more urgent request needs a block in the same step."""
-    victim = rig.add(prompt(6), priority=1)
-    # 0.35 does not chunk a prompt that is alone.
-    rig.add(prompt(0))
-    rig.step()
-    rig.add(prompt(1, extra=0), 2)
-    rig.add(prompt(1, extra=0), 2)
-    rig.drain()
-    assert victim.num_preemptions == 1
-
-
-def test_a_chunk_that_was_scheduled_and_never_computed_is_not_a_hit():
-    setup = dict(policy="priority", long_prefill_token_threshold=2 * BLOCK, options={"decode_reserve": 0})
-    preempt_in_the_step_that_scheduled_it(CheckedRig(9, **setup))
-    # Once this stops failing, vLLM has the fix and `forget_uncomputed_blocks` can go.
-    with pytest.raises(AssertionError, match="not its own"):
-        preempt_in_the_step_that_scheduled_it(CheckedRig(9, stock=True, **setup))
-
-
 @pytest.mark.parametrize("async_scheduling", [False, True])
 def test_a_request_that_cannot_fit_the_whole_pool_ends_and_holds_up_nobody(async_scheduling, messages):
     rig = CheckedRig(4, async_scheduling=async_scheduling)

@@ -17,8 +17,9 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from rigs.scheduler import LINE, engine_config
 from tests.e2e.scheduler.support import BLOCK, CheckedRig, prompt, stats
 from vllm_ascend_cache.adapters import scheduler
-from vllm_ascend_cache.adapters.scheduler.block_manager import BlockManagerMixin
-from vllm_ascend_cache.adapters.scheduler.pool import RetentionQueue
+from vllm_ascend_cache.adapters.scheduler.retention import RetentionQueue
+from vllm_ascend_cache.adapters.scheduler.scheduler import AscendCacheScheduler
+from vllm_ascend_cache.adapters.scheduler.watched_pool import PoolListeners
 from vllm_ascend_cache.settings import SettingError
 
 OPT_IN_SCHEDULERS = {
@@ -37,19 +38,21 @@ def parameters(function):
 
 
 @pytest.mark.parametrize("async_scheduling", [False, True])
-def test_the_mixin_goes_over_the_stock_choice_also_in_a_spawned_engine(async_scheduling):
+def test_our_scheduler_goes_over_the_stock_choice_also_in_a_spawned_engine(async_scheduling):
     config = pickle.loads(pickle.dumps(engine_config(async_scheduling=async_scheduling)))
     config.__post_init__()
     stock = SchedulerConfig.get_scheduler_cls(config.scheduler_config)
-    assert config.scheduler_config.get_scheduler_cls().__bases__[-2:] == (BlockManagerMixin, stock)
+    ours, *fixes, base = config.scheduler_config.get_scheduler_cls().__bases__
+    assert (ours, base) == (AscendCacheScheduler, stock)
+    assert {fix.__module__.rpartition(".")[0] for fix in fixes} == {"vllm_ascend_cache.upstream_fixes.scheduler"}
     assert issubclass(stock, AsyncScheduler) == async_scheduling
 
 
-def test_the_mixin_goes_over_a_scheduler_that_vllm_ascend_names_later():
+def test_our_scheduler_goes_over_a_scheduler_that_vllm_ascend_names_later():
     config = pickle.loads(pickle.dumps(engine_config())).scheduler_config
     config.scheduler_cls = OPT_IN_SCHEDULERS[LINE]
-    *_, mixin, base = config.get_scheduler_cls().__bases__
-    assert (mixin, f"{base.__module__}.{base.__name__}") == (BlockManagerMixin, OPT_IN_SCHEDULERS[LINE])
+    ours, *_, base = config.get_scheduler_cls().__bases__
+    assert (ours, f"{base.__module__}.{base.__name__}") == (AscendCacheScheduler, OPT_IN_SCHEDULERS[LINE])
 
 
 @pytest.mark.line("0.30", "0.35")
@@ -108,12 +111,21 @@ def test_an_unusable_trace_file_stops_start_up(tmp_path, name):
 # Each of these fails when upstream moves something that we wrap.
 
 
-def test_every_method_of_the_mixin_overrides_one():
-    own = {"block_stats", "_grant_priority", "_open_trace", "_publish"}
-    own |= {"is_parked", "bar_from_tiers", "check_weights", "weights_changed"}
-    own |= {"num_blocks_in_tiers", "checkpoints_placed"}
-    methods = {name for name, member in vars(BlockManagerMixin).items() if inspect.isfunction(member)}
-    assert {name for name in methods if not hasattr(Scheduler, name)} == own
+def test_nothing_is_patched_once_requests_arrive():
+    def attributes():
+        owners = rig.scheduler, rig.manager, rig.manager.coordinator, rig.pool
+        return [{name: value for name, value in vars(owner).items() if callable(value)} for owner in owners]
+
+    rig = CheckedRig(20)
+    before, running = attributes(), rig.add(prompt(2), 2 * BLOCK)
+    rig.step()
+    rig.scheduler.keys.weight_versions.weights_change()
+    rig.serve(prompt(2), xargs={"cache_store": 0, "cache_from": "host"})
+    assert running.is_finished()
+    assert attributes() == before
+
+
+def test_the_schedulers_methods_take_a_request_first():
     assert parameters(Scheduler._free_request)[0] == parameters(Scheduler._preempt_request)[0] == "request"
 
 
@@ -124,8 +136,8 @@ def test_allocate_slots_takes_what_the_gate_passes():
 
 
 def test_the_pools_methods_take_what_their_wrappers_pass():
-    assert parameters(BlockPool.touch) == parameters(RetentionQueue._touch)
-    assert parameters(BlockPool.cache_full_blocks)[:6] == parameters(RetentionQueue._cache_full_blocks)[:6]
+    assert parameters(BlockPool.touch) == parameters(PoolListeners._touch)
+    assert parameters(BlockPool.cache_full_blocks)[:6] == parameters(PoolListeners._cache_full_blocks)[:6]
     assert parameters(BlockPool.reset_prefix_cache) == []
 
 

@@ -1,4 +1,4 @@
-"""Admission, eviction and invalidation through the block-manager adapter, over a mock of vLLM's scheduler."""
+"""Admission, eviction and invalidation through our scheduler, over a mock of vLLM's scheduler."""
 
 import itertools
 from importlib import import_module
@@ -23,14 +23,18 @@ def new_scheduler(request):
             observability_config=SimpleNamespace(),
             parallel_config=SimpleNamespace(data_parallel_index=0),
             kv_transfer_config=None,
+            lora_config=None,
         )
-        mixin = import_module("vllm_ascend_cache.adapters.scheduler.block_manager").BlockManagerMixin
-        cls = Scheduler if stock else import_module("vllm_ascend_cache.upstream.patches").with_mixins(Scheduler, mixin)
+        ours = import_module("vllm_ascend_cache.adapters.scheduler.scheduler").AscendCacheScheduler
+        # Not `patches.with_mixins`, which would miss the methods that the mock has no need for.
+        cls = Scheduler if stock else type("Ours", (ours, Scheduler), {})
         with mock.patch.object(settings, "current", lambda: settings.Settings(**options)):
             return cls(config, SimpleNamespace(num_blocks=num_blocks + 1))
 
     # These differ by line, and tests/e2e/scheduler runs them on the real scheduler.
     by_line = dict(num_request_slots=lambda _: 8, collects_stats=lambda _: False, max_admission_blocks=lambda _: None)
+    by_line |= dict.fromkeys(["num_hash_lookahead_tokens", "num_dropped_blocks", "retention_interval"], lambda _: 0)
+    by_line |= dict(device_lookups=lambda _: {})
     with in_place_of_vllm(request.param), mock.patch.multiple("vllm_ascend_cache.upstream.compat", **by_line):
         yield build
 
@@ -75,7 +79,7 @@ def test_a_deferred_request_counts_once_with_its_reason_and_nobody_overtakes_it(
     first, deferred, small = add(scheduler, prompt(2), 2 * BLOCK), add(scheduler, prompt(2), 5), add(scheduler, [1])
     for _ in range(3):
         scheduler.schedule()
-    stats = scheduler.block_stats()
+    stats = scheduler.metrics.block_stats()
     assert (scheduler.running, scheduler.waiting) == ([first], [deferred, small])
     assert (stats.deferred_for_reserve, stats.deferred_for_blocks) == (1, 0)
     assert (stats.running, stats.free, scheduler.admission_gate.num_reserved_blocks()) == (3, 3, 1)
@@ -92,9 +96,9 @@ def test_blank_blocks_go_first_and_then_tails_before_heads(new_scheduler):
     scheduler, tokens = new_scheduler(8, retention_policy="lru"), prompt(4)
     serve(scheduler, tokens)
     serve(scheduler, prompt(3))
-    assert scheduler.block_stats().evicted == 0
+    assert scheduler.metrics.block_stats().evicted == 0
     serve(scheduler, prompt(2))
-    assert scheduler.block_stats().evicted == 2
+    assert scheduler.metrics.block_stats().evicted == 2
     assert serve(scheduler, tokens) == 2
 
 
@@ -113,7 +117,7 @@ def test_a_priority_survives_a_flood_if_the_operator_allows_it(new_scheduler, op
     serve(scheduler, tokens, cache_priority=50)
     for _ in range(20):
         serve(scheduler, prompt(3))
-    assert scheduler.block_stats().held_by_priority == num_hit
+    assert scheduler.metrics.block_stats().held_by_priority == num_hit
     assert serve(scheduler, tokens) == num_hit
 
 
@@ -127,7 +131,7 @@ def test_a_reset_forgets_blocks_and_priorities(new_scheduler):
     scheduler = new_scheduler(12)
     serve(scheduler, tokens := prompt(3), cache_priority=50)
     assert scheduler.reset_prefix_cache()
-    stats = scheduler.block_stats()
+    stats = scheduler.metrics.block_stats()
     assert (stats.free, stats.cached, stats.held_by_priority) == (12, 0, 0)
     assert [serve(scheduler, tokens), serve(scheduler, tokens)] == [0, 3]
 
@@ -137,7 +141,7 @@ def test_new_weights_empty_the_cache_while_a_request_runs(new_scheduler):
     serve(scheduler, idle)
     running = add(scheduler, busy, 2 * BLOCK)
     scheduler.schedule()
-    scheduler.weight_versions.weights_change()
+    scheduler.keys.weight_versions.weights_change()
     drain(scheduler)
     assert running.num_output_tokens == 2 * BLOCK
     assert [serve(scheduler, tokens) for tokens in (idle, busy, idle, busy)] == [0, 0, 3, 3]

@@ -152,9 +152,10 @@ def test_a_store_in_flight_during_a_reset_comes_to_nothing(disk):
         assert len(others) == 5
         session.finish_store(keys)
         assert not engine.start_store(session, A)
-        other.finish_store(others, success=False)
+        other.finish_store(others)
         engine.settle()
-        assert engine.serve(A, store=False) == 0 == disk.usage().num_entries
+        assert engine.serve(A, store=False) == 0
+        assert disk.usage().num_entries == len(others)
 
 
 def test_after_a_weight_change_a_running_request_stores_nothing_and_new_entries_are_private(disk):

@@ -4,14 +4,14 @@ import logging
 import math
 from collections.abc import Callable
 from copy import deepcopy
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from vllm_ascend_cache import settings
 from vllm_ascend_cache.adapters import stock_limits
 from vllm_ascend_cache.common import host_memory
 from vllm_ascend_cache.kv_offload import tier_specs
 from vllm_ascend_cache.settings import SettingError, variable
-from vllm_ascend_cache.upstream import compat, patches, versions
+from vllm_ascend_cache.upstream import compat, our_config, patches
 from vllm_ascend_cache.upstream.our_config import CONNECTOR, has_our_connector, hiding_our_connector
 
 if TYPE_CHECKING:
@@ -73,14 +73,14 @@ def configure(
         raise SettingError(f"KV tiers cannot be used with {found}.")
     if is_rc_device():
         logger.warning("This device shares the host's RAM, so only a disk or a store adds to the KV cache's capacity.")
-    options = config.kv_transfer_config.kv_connector_extra_config
+    options = our_config.connector_options(config)
     options["host_bytes"] //= max(1, config.parallel_config.data_parallel_size_local)
     if lower:
         options["stamps"] = namespace.stamps_before_loading(config)
     return [f"KV tiers ({', '.join(['host', *lower])})"], []
 
 
-def changes(arguments: "EngineArgs", line: str) -> dict[str, Any]:
+def changes(arguments: "EngineArgs", line: str) -> dict[str, object]:
     """For as long as vLLM reads `arguments`. Left in place, its flag would select the connector for CUDA."""
     from vllm.config import KVTransferConfig
 
@@ -105,14 +105,9 @@ def changes(arguments: "EngineArgs", line: str) -> dict[str, Any]:
     host_bytes = int(size * 2**30) if size else min(_MOST_STAGING_BYTES, host_memory.available()[0] // 4)
     host_memory.require(host_bytes, f"--kv-offloading-size {size:g}" if size else "The host tier")
     tier_specs.check(options)
-    module = f"{versions.adapter_package(line)}.connector"
-    transfer.kv_connector, transfer.kv_connector_module_path = CONNECTOR, module
+    transfer.kv_connector, transfer.kv_connector_module_path = CONNECTOR, f"{__package__}.connector"
     transfer.kv_role = transfer.kv_role or "kv_both"
-    # Answers too, so that a preempted request and the next turn of a conversation find them.
-    transfer.kv_connector_extra_config.setdefault("offload_prompt_only", False)
-    transfer.kv_connector_extra_config.update(
-        spec_name="AscendCacheSpec", spec_module_path=module, host_bytes=host_bytes, is_staging=not size
-    )
+    transfer.kv_connector_extra_config.update(host_bytes=host_bytes, is_staging=not size)
     # 0.23 leaves prefix caching off for hybrid models.
     caching = arguments.enable_prefix_caching is not False
     return {"kv_offloading_size": None, "kv_transfer_config": transfer, "enable_prefix_caching": caching}

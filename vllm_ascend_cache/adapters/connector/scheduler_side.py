@@ -1,168 +1,177 @@
-"""The connector's work in the scheduler: the tiers, and each request's state in them."""
+"""The connector's half in the scheduler: each request's state in the tiers, and its loads and stores."""
 
 import itertools
-import logging
-import secrets
-from collections.abc import Sequence
+import sys
+from collections.abc import Collection, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
 
-from vllm_ascend_cache import settings
-from vllm_ascend_cache.adapters import metrics, scheduler
-from vllm_ascend_cache.adapters.connector.worker_side import Rank
-from vllm_ascend_cache.adapters.keys import namespace
-from vllm_ascend_cache.adapters.scheduler.encoder_keys import rehash
-from vllm_ascend_cache.common.sizes import gib
-from vllm_ascend_cache.eviction import RetentionPolicy
-from vllm_ascend_cache.kv_offload import tier_specs
+from vllm.config import VllmConfig
+from vllm.v1.core.block_pool import BlockPool
+from vllm.v1.core.kv_cache_manager import KVCacheBlocks
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.request import Request
+
+from vllm_ascend_cache.adapters.connector.jobs import CopyJobs
+from vllm_ascend_cache.adapters.connector.messages import StepCopies, WorkerHandshake
+from vllm_ascend_cache.adapters.connector.offers import Offers
+from vllm_ascend_cache.adapters.connector.opening import open_tiers
+from vllm_ascend_cache.adapters.events.publisher import KVEventPublisher
 from vllm_ascend_cache.kv_offload.hand_off import HandOff
-from vllm_ascend_cache.kv_offload.io.runtime import Runtime
-from vllm_ascend_cache.kv_offload.region import Region
-from vllm_ascend_cache.kv_offload.scheduler.manager import TierManager
+from vllm_ascend_cache.kv_offload.layout import Key, group_of, hash_of
 from vllm_ascend_cache.kv_offload.scheduler.request_state import RequestTierState
-from vllm_ascend_cache.storage.format import NAMESPACE_BYTES
+from vllm_ascend_cache.kv_offload.worker.copier import Pair
+from vllm_ascend_cache.request_options import RequestOptions
 from vllm_ascend_cache.storage.tags import tenant_of
-from vllm_ascend_cache.upstream import compat
-
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
-    from vllm.v1.request import Request
-
-    from vllm_ascend_cache.adapters.events.announcer import Announcer
-
-logger = logging.getLogger("vllm.ascend_cache")
+from vllm_ascend_cache.upstream import compat, our_config
 
 
 class SchedulerSide:
-    def __init__(self, config: "VllmConfig", ranks: Sequence[Rank], announcer: "Announcer | None") -> None:
-        if any((rank.layout, rank.tensors) != (ranks[0].layout, ranks[0].tensors) for rank in ranks):
-            raise settings.SettingError("KV tiers cannot be used with ranks whose caches differ in shape.")
-        options = settings.current()
-        specs = tier_specs.open_all(options)
-        loaded = {file: stamp for rank in ranks for file, stamp in rank.weight_files.items()}
-        parts = namespace.describe(config, ranks[0].tensors, len(ranks), loaded) if specs else {}
-        regions = [Region(rank.layout, rank.region, populate=bool(specs)) for rank in ranks]
-        self.tiers = TierManager(
-            regions,
-            specs,
-            namespace.namespace_of(parts) if specs else secrets.token_bytes(NAMESPACE_BYTES),
-            RetentionPolicy(options.retention_policy, regions[0].num_slots, priority_share=options.priority_share),
-            options.tier_timeout,
-            partial(metrics.publisher, config),
-            Runtime(),
-            announcer.ledger if announcer else None,
-            namespace.model_names(config),
-        )
+    """For each request: `add`; then `restore` and `admit` each time that it starts; and at last `finish`."""
+
+    def __init__(
+        self, config: VllmConfig, pool: BlockPool, workers: Sequence[WorkerHandshake], events: KVEventPublisher | None
+    ) -> None:
+        self.tiers, self._hand_off = open_tiers(config, workers, events.ledger if events else None)
+        self.jobs = CopyJobs(len(workers))
+        # By request id. A state outlives its request until its copies have ended.
+        self.states: dict[str, RequestTierState] = {}
+        self._offers: dict[str, Offers] = {}
+        self._pool, self._layout, self._events = pool, self.tiers.layout, events
         self._erasures = self.tiers.erasures.latest
-        self._announcer = announcer
-        self.requests: dict[str, RequestTierState] = {}
-        # Whether the workers must finish every copy before the next step.
-        self.must_flush = False
-        self._hand_off = HandOff(parts)
         self._arrivals = itertools.count()
         self._has_priorities = config.scheduler_config.policy == "priority"
         self._speculates = config.speculative_config is not None
-        # Those that vLLM's half will not load for while other loads bring the same blocks.
+        self._stores_answers = not our_config.connector_options(config).get("offload_prompt_only")
+        # A request waits while another's load brings the same blocks, and then hits them on the device.
+        self._being_loaded: set[Key] = set()
         self._behind_loads: set[str] = set()
-        self._log_capacity(len(ranks))
 
-    def add(self, request: "Request") -> None:
-        rank = (request.priority if self._has_priorities else 0, next(self._arrivals))
+    def add(self, request: Request, options: RequestOptions) -> RequestTierState:
+        """Call while its `cache_salt` is still the client's."""
+        order = (request.priority if self._has_priorities else 0, next(self._arrivals))
         publishes = self._hand_off.is_prefill(request.kv_transfer_params)
-        state = RequestTierState(self.tiers, rank, scheduler.options_of(request, settings.current()), publishes)
-        state.answer_hashes = lambda: request.block_hashes[request.num_prompt_tokens // self.tiers.layout.block_size :]
+        self.states[request.request_id] = state = RequestTierState(self.tiers, order, options, publishes)
+        state.answer_hashes = lambda: request.block_hashes[request.num_prompt_tokens // self._layout.block_size :]
         state.tag = self.tiers.erasures.latest.tag_for(tenant_of(request.cache_salt))
-        if state.tag.erased_at:
-            # No earlier block has these hashes, on any device or in any tier, whether or not it has a tag.
-            request.cache_salt = f"{request.cache_salt}\0{state.tag.erased_at}"
-            rehash(request)
-        if self._announcer:
-            state.label_of = self._announcer.finder(request)
-        self.requests[request.request_id] = state
+        if self._events:
+            state.label_of = self._events.finder(request)
+        most_tokens = _limit(request, "max_offload_tokens")
+        if not self._stores_answers:
+            most_tokens = min(most_tokens, request.num_prompt_tokens)
+        self._offers[request.request_id] = Offers(request, most_tokens // self._layout.block_size)
         # Streamed input replaces tokens that were hashed already.
         if request.resumable:
             state.disable()
+        return state
 
-    def disable(self, request: "Request") -> None:
-        self.requests[request.request_id].disable()
+    def is_waiting(self, request: Request) -> bool:
+        """Whether `restore` would only put this request off again."""
+        return request.request_id in self._behind_loads or self.states[request.request_id].is_waiting
 
-    def follow_erasures(self) -> list[str]:
-        """Returns the ids of the requests whose salt has been erased since they came. Their blocks are not kept."""
-        if (erasures := self.tiers.erasures.latest) is self._erasures:
-            return []
-        self._erasures = erasures
-        erased = [request_id for request_id, state in self.requests.items() if erasures.covers(state.tag)]
-        for request_id in erased:
-            self.requests[request_id].disable()
-        self.tiers.host.erase(erasures)
-        self.tiers.report_usage()
-        return erased
-
-    def rank_of(self, request: "Request") -> tuple[int, int]:
-        return self.requests[request.request_id].order
-
-    def is_waiting(self, request: "Request") -> bool:
-        """Whether a lookup for this waiting request would only be put off again."""
-        return request.request_id in self._behind_loads or self.requests[request.request_id].is_waiting
-
-    def loading(self, request_ids: set[str]) -> set[str]:
-        return {one for one in request_ids if one in self.requests and self.requests[one].is_loading}
-
-    def wait_for_a_load(self, request: "Request") -> None:
-        self._behind_loads.add(request.request_id)
-
-    def restore(self, request: "Request", num_local_tokens: int) -> bool:
-        """Whether the host holds, for this request, all that it is going to."""
-        layout, state = self.tiers.layout, self.requests[request.request_id]
-        # A preempted request first waits for its own stores. 0.23 would fail an assertion otherwise.
+    def restore(self, request: Request, num_local_tokens: int) -> int | None:
+        """The tokens that the host holds for this request beyond the device's hit. None while more may come."""
+        layout, state = self._layout, self.states[request.request_id]
+        # A preempted request first waits for its own stores, so that it hits them.
         if state.is_copying:
-            return False
+            return None
         start = num_local_tokens // layout.block_size
         # The last token must be computed for its logits. Only plain attention can do that in a block that it loads.
         stop = min((request.num_tokens - 1) // layout.block_size, len(request.block_hashes))
         is_full_hit = start >= stop
         if not (is_full_hit or layout.state_groups or self._speculates):
             stop = len(request.block_hashes)
+        stop = min(stop, start + _limit(request, "max_load_tokens") // layout.block_size)
         state.begin(request.block_hashes[:start], is_full_hit)
         wanted = () if compat.skips_external_kv(request) else request.block_hashes[start:stop]
         num_promised = 0 if request.num_preemptions else self._hand_off.num_promised(request.kv_transfer_params)
-        return state.restore(wanted, max(0, num_promised - start))
-
-    def finish_load(self, request_id: str) -> None:
-        self._behind_loads.clear()
-        self.requests[request_id].finish_load()
-        self.forget_if_over(request_id)
-
-    def finish(self, request: "Request") -> dict[str, Any] | None:
-        """The request has ended. Returns its answer's `kv_transfer_params`."""
-        state = self.requests.get(request.request_id)
-        if state is None:
+        if not state.restore(wanted, max(0, num_promised - start)):
             return None
+        if not self._being_loaded.isdisjoint(state.held):
+            self._behind_loads.add(request.request_id)
+            return None
+        num_blocks = layout.num_blocks_in(len(state.held))
+        self._offers[request.request_id].num_hit_blocks = start + num_blocks
+        return num_blocks * layout.block_size
+
+    def admit(self, request: Request, blocks: KVCacheBlocks, num_tokens_to_load: int) -> None:
+        """It has been given `blocks`. After a load, this comes a second time."""
+        state = self.states[request.request_id]
+        self._offers[request.request_id].num_offered = 0
+        if num_tokens_to_load:
+            keys = list(state.held)
+            position: dict[bytes, int] = {block_hash: index for index, block_hash in enumerate(request.block_hashes)}
+            targets = [blocks.blocks[group_of(key)][position[hash_of(key)]] for key in keys]
+            pairs = _pairs(keys, [block.block_id for block in targets], state.start_load(keys))
+            self._being_loaded.update(keys)
+            self.jobs.load(request.request_id, pairs, partial(self._loaded, request.request_id, keys))
+        state.admitted()
+
+    def copies_for(self, step: SchedulerOutput) -> StepCopies:
+        """The blocks that this step fills are offered now, and so are copied when the next one starts."""
+        copies, block_size = self.jobs.take(), self._layout.block_size
+        for request_id, num_tokens in step.num_scheduled_tokens.items():
+            offers = self._offers[request_id]
+            if (num_blocks := (offers.request.num_computed_tokens + num_tokens) // block_size) > offers.num_offered:
+                self._store(offers, num_blocks)
+        return copies
+
+    def finish(self, request: Request) -> dict[str, object] | None:
+        """The request has ended, and still holds its blocks. Returns its answer's `kv_transfer_params`."""
+        state, block_size = self.states[request.request_id], self._layout.block_size
+        self._store(self._offers.pop(request.request_id), request.num_computed_tokens // block_size)
+        promise = None
+        if self._hand_off.is_prefill(request.kv_transfer_params):
+            prompt = request.block_hashes[: request.num_prompt_tokens // block_size]
+            promise = self._hand_off.promise(state.num_published(prompt))
         state.final_hashes = request.block_hashes
-        if request.num_computed_tokens < request.num_tokens - 1:
-            # A step in flight can end a request that has since been preempted. 0.30 would then offer the last blocks
-            # that it had, which may be another request's by now.
-            state.stop_storing()
-        if not self._hand_off.is_prefill(request.kv_transfer_params):
-            return None
-        num_blocks = request.num_prompt_tokens // self.tiers.layout.block_size
-        return self._hand_off.promise(state.num_published(request.block_hashes[:num_blocks]))
+        state.finish()
+        self._forget_if_over(request.request_id)
+        return promise
 
-    def forget_if_over(self, request_id: str) -> None:
-        if self.requests[request_id].is_over:
-            del self.requests[request_id]
+    def follow_erasures(self) -> list[str]:
+        """Drop newly erased blocks from the host. Returns the ids of the requests that came before their erasure."""
+        if (erasures := self.tiers.erasures.latest) is self._erasures:
+            return []
+        self._erasures = erasures
+        erased = [request_id for request_id, state in self.states.items() if erasures.covers(state.tag)]
+        for request_id in erased:
+            self.states[request_id].disable()
+        self.tiers.host.erase(erasures)
+        self.tiers.report_usage()
+        return erased
 
     def weights_changed(self) -> None:
         self.tiers.weights_changed()
         self._hand_off = HandOff({"weights": self.tiers.scope.namespace.hex()})
 
-    def _log_capacity(self, num_ranks: int) -> None:
-        layout, num_slots = self.tiers.layout, self.tiers.host.num_slots
-        logger.info(
-            "KV tiers: the host holds %d blocks in %s over %d rank(s). The longest prompt that can be restored "
-            "whole has %s tokens; --kv-offloading-size raises that.",
-            num_slots,
-            gib(num_slots * layout.slot_bytes * num_ranks),
-            num_ranks,
-            f"{layout.num_blocks_in(num_slots) * layout.block_size:,}",
-        )
+    def _store(self, offers: Offers, num_blocks: int) -> None:
+        request_id = offers.request.request_id
+        offered = offers.take(num_blocks, self._pool, self._layout)
+        if offered and (slots := self.states[request_id].start_store(offered)):
+            blocks = [offered[key] for key in slots]
+            pairs = _pairs(slots, [block.block_id for block in blocks], slots.values())
+            self.jobs.store(blocks, pairs, partial(self._stored, request_id, list(slots)))
+
+    def _loaded(self, request_id: str, keys: list[Key]) -> None:
+        self._being_loaded.difference_update(keys)
+        self._behind_loads.clear()
+        self.states[request_id].finish_load()
+        self._forget_if_over(request_id)
+
+    def _stored(self, request_id: str, keys: list[Key]) -> None:
+        self.states[request_id].finish_store(keys)
+        self._forget_if_over(request_id)
+
+    def _forget_if_over(self, request_id: str) -> None:
+        if self.states[request_id].is_over:
+            del self.states[request_id]
+
+
+def _pairs(keys: Collection[Key], block_ids: Collection[int], slots: Collection[int]) -> list[Pair]:
+    return [Pair(group_of(key), block_id, slot) for key, block_id, slot in zip(keys, block_ids, slots, strict=True)]
+
+
+def _limit(request: Request, name: str) -> int:
+    """A number of tokens in its `kv_transfer_params`. As in vLLM's connector, any other value sets no limit."""
+    limit = (request.kv_transfer_params or {}).get(name)
+    return limit if type(limit) is int and limit >= 0 else sys.maxsize

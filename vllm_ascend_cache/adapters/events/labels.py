@@ -8,7 +8,7 @@ from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.request import Request
 
-from vllm_ascend_cache.adapters.scheduler import block_hashes, lora
+from vllm_ascend_cache.adapters.keys import block_hashes, salts
 from vllm_ascend_cache.kv_events.ledger import Key, Label
 from vllm_ascend_cache.kv_offload.layout import group_of, hash_of, key_of
 from vllm_ascend_cache.upstream import compat
@@ -79,6 +79,6 @@ class Labeller:
 
 
 def _num_plain_tokens(request: Request) -> int:
-    if lora.salt_of_client(request) or request.prompt_embeds is not None or block_hashes.position_keys(request):
+    if salts.has_salt_of_client(request) or request.prompt_embeds is not None or block_hashes.position_keys(request):
         return 0
     return min(item.mm_position.offset for item in request.mm_features) if request.mm_features else request.num_tokens

@@ -1,80 +1,120 @@
-"""Sends events through the publisher that `--kv-events-config` has set up."""
+"""Takes over the device's KV events from vLLM, and publishes them with the tiers'."""
 
-import time
-from collections.abc import Iterable
+import logging
+from array import array
+from collections.abc import Callable
+from itertools import chain
+from typing import TYPE_CHECKING, Any
 
-import msgspec
-import zmq
-from vllm.config import KVEventsConfig
-from vllm.distributed.kv_events import BlockStored, EventPublisher, KVCacheEvent, KVEventBatch, ZmqEventPublisher
+from vllm.distributed.kv_events import AllBlocksCleared, BlockRemoved, BlockStored
+from vllm.v1.core.kv_cache_manager import KVCacheManager
+from vllm.v1.core.kv_cache_utils import BlockHash, ExternalBlockHash, KVCacheBlock, maybe_convert_block_hash
+from vllm.v1.request import Request
 
-from vllm_ascend_cache import settings
-from vllm_ascend_cache.upstream import compat
+from vllm_ascend_cache.adapters.events.labels import Labeller
+from vllm_ascend_cache.adapters.events.sender import Event, EventSender
+from vllm_ascend_cache.adapters.scheduler.watched_pool import PoolListeners
+from vllm_ascend_cache.kv_events.ledger import Key, Label, Ledger, Run
+from vllm_ascend_cache.kv_offload.layout import group_of, hash_of, key_of
+from vllm_ascend_cache.settings import Settings, variable
+from vllm_ascend_cache.upstream import compat, patches
 
-# vllm-router drops a message of more than 4,096 events or 16 MiB, and with it all that it knows of the engine.
-_MAX_EVENTS = 4096
-_MAX_TOKENS = 1 << 20
-_SECONDS_PER_CHECK = 0.1
+if TYPE_CHECKING:
+    from vllm.v1.core.sched.scheduler import Scheduler
+
+logger = logging.getLogger("vllm.ascend_cache")
 
 
-class Publisher:
-    def __init__(self, publisher: EventPublisher, config: KVEventsConfig, is_for_router: bool) -> None:
-        self._publisher = publisher
-        self._needs_maps = is_for_router and compat.is_before("0.30")
-        self._monitor: zmq.Socket | None = None
-        self._has_published = self._has_connection = False
-        self._next_check = 0.0
-        if isinstance(publisher, ZmqEventPublisher):
-            # Its thread leaves the socket alone until there is an event.
-            socket, endpoint = compat.event_socket(publisher)
-            self._monitor = socket.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED)
-            if settings.current().event_bind and endpoint.startswith("tcp://") and not _is_bound(config.endpoint):
-                _bind_instead(socket, endpoint)
+class KVEventPublisher:
+    """vLLM's own events remove a block while a second copy stays, and cannot be repeated after a reset."""
 
-    def has_new_subscriber(self) -> bool:
-        """One that has missed events. A connection is reported one check late, by when its subscription has come."""
-        if self._monitor is None or (now := time.monotonic()) < self._next_check:
-            return False
-        self._next_check = now + _SECONDS_PER_CHECK
-        has_subscriber, self._has_connection = self._has_connection, False
-        while self._monitor.poll(0):
-            self._monitor.recv_multipart()
-            self._has_connection = self._has_published
-        return has_subscriber
+    @classmethod
+    def take_over(
+        cls, scheduler: "Scheduler", listeners: PoolListeners, options: Settings
+    ) -> "KVEventPublisher | None":
+        """None if KV events are off, or stay vLLM's own."""
+        manager, config = scheduler.kv_cache_manager, scheduler.kv_events_config
+        if not (config and scheduler.enable_kv_cache_events and manager.enable_caching):
+            return None
+        if not compat.hashes_whole_blocks(manager):
+            logger.warning("With hashes for parts of blocks, KV events are vLLM's own, which vllm-router may misread.")
+            return None
+        is_for_router = (options.event_format or ("vllm" if compat.is_before("0.30") else "router")) == "router"
+        return cls(manager, listeners, EventSender(scheduler.kv_event_publisher, config, is_for_router), is_for_router)
 
-    def publish(self, events: Iterable[KVCacheEvent]) -> None:
-        batch: list[KVCacheEvent] = []
-        num_tokens = 0
-        for event in events:
-            batch.append(event)
-            num_tokens += len(event.token_ids) if isinstance(event, BlockStored) else 0
-            if len(batch) == _MAX_EVENTS or num_tokens >= _MAX_TOKENS:
-                self._send(batch)
-                batch, num_tokens = [], 0
-        if batch:
-            self._send(batch)
+    def __init__(
+        self, manager: KVCacheManager, listeners: PoolListeners, sender: EventSender, is_for_router: bool
+    ) -> None:
+        pool = manager.block_pool
+        self.ledger = Ledger()
+        self._labeller = Labeller(manager, is_for_router)
+        self._sender = sender
+        self._kinds = manager.kv_cache_event_metadata
+        self._block_size = pool.hash_block_size
+
+        patches.replace(pool, "enable_kv_cache_events", False)
+        patches.replace(manager, "take_events", self.publish)
+        listeners.cached.append(self._cached)
+        listeners.evicted.append(self.ledger.device.remove)
+        listeners.reset.append(self._reset)
+        if not compat.is_before("0.30"):
+            patches.replace(pool, "emit_cached_block_events", self._report_hit)
+        if is_for_router:
+            logger.info("KV events are for vllm-router. Give it --kv-event-block-size %d.", self._block_size)
+        else:
+            logger.info("KV events are in vLLM's format. vllm-router needs %s=router.", variable("event_format"))
+
+    def finder(self, request: Request) -> Callable[[Key], Label | None]:
+        return self._labeller.finder(request, self.ledger.device.labels)
+
+    def publish(self) -> None:
+        """vLLM calls this once a step, and so is left with no events of the device to publish."""
+        ledger = self.ledger
+        ledger.must_start_over |= self._sender.has_new_subscriber()
+        cleared = [AllBlocksCleared()] if ledger.must_start_over else []
+        if (runs := ledger.take()) or cleared:
+            self._sender.send(chain(cleared, map(self._event_of, runs)))
 
     def close(self) -> None:
-        if self._monitor is not None:
-            self._monitor.close(linger=0)
+        self._sender.close()
 
-    def _send(self, events: list[KVCacheEvent]) -> None:
-        if self._needs_maps:
-            events = [{"type": type(event).__name__, **msgspec.structs.asdict(event)} for event in events]
-        self._has_published = True
-        self._publisher.publish(KVEventBatch(ts=time.time(), events=events))
+    def _event_of(self, run: Run) -> Event:
+        group = group_of(run.keys[0])
+        hashes = list(map(_external_hash, run.keys))
+        if not run.labels:
+            return BlockRemoved(hashes, run.medium, self._labeller.group_numbers[group])
+        first = run.labels[0]
+        token_ids = array("i", b"".join([label.token_ids for label in run.labels])).tolist()
+        # Which fields there are depends on the release line.
+        fields: dict[str, Any] = {name: [one.block_fields[name] for one in run.labels] for name in first.block_fields}
+        fields.update(first.request_fields)
+        return BlockStored(
+            block_hashes=hashes,
+            parent_block_hash=_external_hash(first.parent) if first.parent else None,
+            token_ids=token_ids,
+            block_size=self._block_size,
+            medium=run.medium,
+            group_idx=self._labeller.group_numbers[group],
+            kv_cache_spec_kind=self._kinds[group][0],
+            kv_cache_spec_sliding_window=self._kinds[group][1],
+            **fields,
+        )
+
+    # What the pool has done.
+
+    def _cached(self, request: Request, table: list[KVCacheBlock], indices: range, group: int) -> None:
+        for label in self._labeller.labels(request, group, indices.start, indices.stop):
+            if key := table[label.position].block_hash:
+                self.ledger.device.add(key, label)
+
+    def _reset(self) -> None:
+        self.ledger.device.forget_all()
+        self.ledger.must_start_over = True
+
+    def _report_hit(self, request: Request, num_cached_blocks: int, block_size: int, kv_cache_group_id: int) -> None:
+        """For a request with `kv_cache_report_mode: full`."""
+        self.ledger.device.repeat(key_of(one, kv_cache_group_id) for one in request.block_hashes[:num_cached_blocks])
 
 
-def _is_bound(endpoint: str) -> bool:
-    return "*" in endpoint or "::" in endpoint
-
-
-def _bind_instead(socket: zmq.Socket, endpoint: str) -> None:
-    """vLLM connects to an endpoint that names a host, and listens only on all addresses at once."""
-    socket.disconnect(endpoint)
-    try:
-        socket.bind(endpoint)
-    except zmq.ZMQError as error:
-        raise settings.SettingError(
-            f"{settings.variable('event_bind')}=1 cannot listen on {endpoint} for KV events: {error.strerror}."
-        ) from None
+def _external_hash(key: Key) -> ExternalBlockHash:
+    return maybe_convert_block_hash(BlockHash(hash_of(key)))

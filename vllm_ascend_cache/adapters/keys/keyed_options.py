@@ -2,13 +2,14 @@
 
 import dataclasses
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from vllm_ascend_cache.adapters.keys import model_files
 from vllm_ascend_cache.upstream import compat
 
 if TYPE_CHECKING:
-    from vllm.config import ModelConfig, VllmConfig
+    from _typeshed import DataclassInstance
+    from vllm.config import LoRAConfig, ModelConfig, VllmConfig
 
 # These are in every namespace, whatever their value.
 MODEL = ("dtype", "quantization", "quantization_config", "disable_sliding_window", "model_impl")
@@ -36,40 +37,36 @@ ASCEND = (
 )
 
 
-def values(config: object, names: tuple[str, ...]) -> dict[str, Any]:
+def values(config: object, names: tuple[str, ...]) -> dict[str, object]:
     return {name: None if config is None else getattr(config, name) for name in names}
 
 
-def unusual_for_kv(config: "VllmConfig") -> dict[str, Any]:
+def unusual_for_kv(config: "VllmConfig") -> dict[str, object]:
     options = _changed(config, "VllmConfig") | _changed(config.model_config, "ModelConfig")
     options |= _changed(config.cache_config, "CacheConfig") | _changed(config.attention_config, "AttentionConfig")
-    options |= {name: value for name, value in config.additional_config.items() if name in ASCEND and value}
-    if not _takes_media(config.model_config):
-        return options
+    if isinstance(config.additional_config, dict):
+        options |= {name: value for name, value in config.additional_config.items() if name in ASCEND and value}
     media = config.model_config.multimodal_config
+    if media is None or not compat.takes_media(config.model_config):
+        return options
     if media.mm_encoder_fp8_scale_path:
         options["mm_encoder_fp8_scale_path"] = model_files.fingerprints().of_file(Path(media.mm_encoder_fp8_scale_path))
     return options | _changed(media, "MultiModalConfig") | unusual_for_processor(config.model_config)
 
 
-def unusual_for_processor(model: "ModelConfig") -> dict[str, Any]:
+def unusual_for_processor(model: "ModelConfig") -> dict[str, object]:
     return compat.unusual_media_options(model) | ({"code_revision": model.code_revision} if model.code_revision else {})
 
 
-def unusual_for_adapters(config: "VllmConfig") -> dict[str, Any]:
+def unusual_for_adapters(lora: "LoRAConfig", model: "ModelConfig") -> dict[str, object]:
     """They go into an adapter's block hashes, so that the base model's entries serve engines with and without LoRA."""
-    lora = config.lora_config
     options = _changed(lora, "LoRAConfig")
-    if "target_modules" in options:
+    if lora.target_modules:
         options["target_modules"] = sorted(set(lora.target_modules))
-    return options | ({"lora_dtype": lora.lora_dtype} if lora.lora_dtype != config.model_config.dtype else {})
+    return options | ({"lora_dtype": lora.lora_dtype} if lora.lora_dtype != model.dtype else {})
 
 
-def _takes_media(model: "ModelConfig") -> bool:
-    return model.multimodal_config is not None and compat.takes_media(model)
-
-
-def _changed(config: Any, kind: str) -> dict[str, Any]:
+def _changed(config: "DataclassInstance", kind: str) -> dict[str, object]:
     fields = (field for field in dataclasses.fields(config) if field.name in UNLESS_DEFAULT[kind])
     # Each has a default that is false: None, False or empty.
     return {field.name: value for field in fields if (value := getattr(config, field.name))}

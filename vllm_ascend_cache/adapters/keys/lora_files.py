@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class AdapterFiles(NamedTuple):
-    mark: bytes | None
+    stamp: bytes | None
     # Of their contents. None if they could not be read, or changed meanwhile.
     digest: bytes | None
 

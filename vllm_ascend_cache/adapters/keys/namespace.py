@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator, Mapping
 from importlib import metadata
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from blake3 import blake3
 
@@ -14,7 +14,7 @@ from vllm_ascend_cache.adapters.keys import keyed_options, model_files
 from vllm_ascend_cache.adapters.keys.keyed_options import values
 from vllm_ascend_cache.adapters.keys.model_files import files_of, fingerprints, local_path
 from vllm_ascend_cache.storage.fingerprint import FileChanged, Stamp, stamp
-from vllm_ascend_cache.upstream import compat, versions
+from vllm_ascend_cache.upstream import compat, our_config, versions
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
@@ -59,7 +59,7 @@ def describe(
         "release": versions.builds(),
         "block hashes": [cache.prefix_caching_hash_algo, os.getenv("PYTHONHASHSEED")],
     }
-    has_changed = stamps_before_loading(config) != config.kv_transfer_config.kv_connector_extra_config["stamps"]
+    has_changed = stamps_before_loading(config) != our_config.connector_options(config)["stamps"]
     if has_changed or any(stamp(Path(file)) != before for file, before in loaded.items()):
         raise FileChanged("The model's files changed while it was loading, so its KV cannot be stored. Start again.")
     return {name: blake3(_text(part).encode()).hexdigest() for name, part in parts.items()}
@@ -129,11 +129,11 @@ def _weights(config: "VllmConfig", loaded: set[Path]) -> list[object]:
     return [*digests, sorted((file.name, fingerprints().of_file(file).hex()) for file in loaded)]
 
 
-def _without_provenance(value: Any) -> Any:
+def _without_provenance(value: object) -> object:
     if not isinstance(value, dict):
         return value
     return {str(key): _without_provenance(item) for key, item in value.items() if key not in _PROVENANCE}
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     return json.dumps(value, sort_keys=True, default=repr)

@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-import logging
 import os
 from typing import TYPE_CHECKING
 
-from vllm_ascend_cache import request_options, settings
+from vllm_ascend_cache import settings
 from vllm_ascend_cache.upstream import our_config
 
 if TYPE_CHECKING:
     from pathlib import Path
 
     from vllm.config import VllmConfig
-    from vllm.v1.request import Request
-
-logger = logging.getLogger("vllm.ascend_cache")
 
 
 def configure(vllm_config: VllmConfig, has_tiers: bool = False) -> tuple[list[str], list[str]]:
@@ -34,7 +30,7 @@ def configure(vllm_config: VllmConfig, has_tiers: bool = False) -> tuple[list[st
     options = settings.current()
     active: list[str] = []
     idle: list[str] = []
-    if is_prefill_instance(vllm_config):
+    if our_config.is_prefill_instance(vllm_config):
         idle.append("decode reserve (not on a prefill instance)")
     elif options.decode_reserve == 0:
         idle.append(f"decode reserve (needs {settings.variable('decode_reserve')} above 0)")
@@ -52,15 +48,6 @@ def configure(vllm_config: VllmConfig, has_tiers: bool = False) -> tuple[list[st
     else:
         idle += [f"{feature.partition(' (')[0]} (needs --enable-prefix-caching)" for feature in caching]
     return active, idle
-
-
-def options_of(request: Request, limits: settings.Settings) -> request_options.RequestOptions:
-    asked = request_options.of(request.sampling_params and request.sampling_params.extra_args)
-    return asked.limited_to(limits.max_priority, limits.max_ttl)
-
-
-def is_prefill_instance(vllm_config: VllmConfig) -> bool:
-    return vllm_config.kv_transfer_config is not None and vllm_config.kv_transfer_config.kv_role == "kv_producer"
 
 
 def _check_trace_file(path: Path) -> None:

@@ -1,67 +1,50 @@
-"""What `cache_store` and `cache_from` do on the device, and the report of where a request hit."""
+"""Each request's cache options, parsed once; what `cache_from` does on the device; and the report of its hits."""
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
 
-from typing_extensions import override
+from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.metrics.stats import PrefillStats
 from vllm.v1.request import Request
 
-from vllm_ascend_cache import settings
-from vllm_ascend_cache.adapters import scheduler
-from vllm_ascend_cache.request_options import DEVICE
+from vllm_ascend_cache import request_options
+from vllm_ascend_cache.request_options import DEVICE, RequestOptions
+from vllm_ascend_cache.settings import Settings
 from vllm_ascend_cache.upstream import compat, patches
 
-if TYPE_CHECKING:
-    from vllm_ascend_cache.adapters.scheduler.block_manager import BlockManagerMixin as _Scheduler
-else:
-    _Scheduler = object
 
-_REPORT = "ascend_cache_hits"
-
-
-class CacheOptionsMixin(_Scheduler):
-    _intercepts_lookups = False
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        # By request id. vLLM takes them from a request with its first token.
+class CacheOptions:
+    def __init__(self, manager: KVCacheManager, limits: Settings) -> None:
+        self._limits = limits.max_priority, limits.max_ttl
+        # Both are by request id.
+        self._options: dict[str, RequestOptions] = {}
+        # vLLM takes these from a request with its first token.
         self._stats_to_report: dict[str, PrefillStats] = {}
+        for name, no_hit in compat.device_lookups(manager).items():
+            patches.replace(manager, name, partial(self._look_up, getattr(manager, name), no_hit))
 
-    @override
-    def add_request(self, request: Request) -> None:
-        if request.request_id not in self.requests:
-            use = scheduler.options_of(request, settings.current())
-            if not use.stores:
-                self.invalidator.never_cache(request)
-            if use.nearest:
-                self._stats_to_report[request.request_id] = request.prefill_stats
-            if use.skips(DEVICE) and not self._intercepts_lookups:
-                self._intercept_lookups()
-        super().add_request(request)
+    def add(self, request: Request) -> RequestOptions:
+        """Its options, within the operator's limits."""
+        asked = request_options.of(request.sampling_params and request.sampling_params.extra_args)
+        self._options[request.request_id] = options = asked.limited_to(*self._limits)
+        if options.nearest and request.prefill_stats:
+            self._stats_to_report[request.request_id] = request.prefill_stats
+        return options
 
-    def hits_in_tiers(self, request: Request) -> dict[str, int]:
-        """In tokens, for each tier that there is."""
-        return {}
+    def of(self, request: Request) -> RequestOptions:
+        return self._options[request.request_id]
 
-    @override
-    def _connector_finished(self, request: Request) -> tuple[bool, dict[str, Any] | None]:
-        if (stats := self._stats_to_report.pop(request.request_id, None)) is None:
-            return super()._connector_finished(request)
-        hits = {DEVICE: stats.num_local_cached_tokens} | self.hits_in_tiers(request)
-        holds_blocks, params = super()._connector_finished(request)
-        return holds_blocks, (params or {}) | {_REPORT: hits}
+    def report(self, request: Request, hits_in_tiers: Callable[[Request], dict[str, int]]) -> dict[str, object]:
+        """For its answer's `kv_transfer_params`: the tokens that each cache gave it, if it has a `cache_from`."""
+        if (stats := self._stats_to_report.get(request.request_id)) is None:
+            return {}
+        return {"ascend_cache_hits": {DEVICE: stats.num_local_cached_tokens} | hits_in_tiers(request)}
 
-    def _intercept_lookups(self) -> None:
-        self._intercepts_lookups, manager = True, self.kv_cache_manager
-        for name in compat.device_lookups():
-            patches.replace(manager, name, partial(_unless_skipped, getattr(manager, name)))
+    def remove(self, request: Request) -> None:
+        del self._options[request.request_id]
+        self._stats_to_report.pop(request.request_id, None)
 
-
-def _unless_skipped(look_up: Callable[..., object], request: Request, *args: Any) -> object:
-    """After a preemption, a request takes its own blocks from wherever they are."""
-    if request.num_preemptions or not scheduler.options_of(request, settings.current()).skips(DEVICE):
-        return look_up(request, *args)
-    with patches.overridden(request, *compat.field_that_skips_caches()):
-        return look_up(request, *args)
+    def _look_up(self, look_up: Callable[..., object], no_hit: object, request: Request, *args: object) -> object:
+        """After a preemption, a request takes its own blocks from wherever they are."""
+        options = self._options.get(request.request_id)
+        return no_hit if options and options.skips(DEVICE) and not request.num_preemptions else look_up(request, *args)

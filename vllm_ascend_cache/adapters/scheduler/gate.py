@@ -8,9 +8,8 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.core.single_type_kv_cache_manager import CrossAttentionManager, SingleTypeKVCacheManager
 from vllm.v1.request import Request, RequestStatus
 
-from vllm_ascend_cache.adapters.scheduler.pool import holds_state
 from vllm_ascend_cache.scheduling.admission import DecodeReserve, Group, default_reserve
-from vllm_ascend_cache.upstream import compat, patches
+from vllm_ascend_cache.upstream import compat, our_config, patches
 
 _RUNNING = RequestStatus.RUNNING
 
@@ -28,7 +27,10 @@ class AdmissionGate:
         self._pool = manager.block_pool
         self._allocate_slots = patches.replace(manager, "allocate_slots", self.allocate_slots)
 
-        if num_tokens is None:
+        self.num_slots = compat.num_request_slots(scheduler)
+        if our_config.is_prefill_instance(scheduler.vllm_config):
+            num_tokens = 0
+        elif num_tokens is None:
             # Whoever switches off vLLM's whole-prompt check has asked to overcommit.
             wanted = scheduler.scheduler_config.scheduler_reserve_full_isl
             num_tokens = default_reserve(scheduler.block_size) if wanted else 0
@@ -50,8 +52,14 @@ class AdmissionGate:
         self._head_lacked_slot = False
         self._head_lacking_room: str | None = None
 
-    def new_step_starts(self) -> None:
+    def before_step(self) -> None:
         self._owed = self.refused = None
+
+    def after_step(self) -> None:
+        num_running, num_waiting = self._scheduler.get_request_counts()
+        if num_waiting and num_running >= self.num_slots and not self._head_lacked_slot:
+            self._head_lacked_slot = True
+            self.num_deferred["slots"] += 1
 
     def num_reserved_blocks(self) -> int:
         """The blocks that started requests are promised and do not hold. Takes time for each of them."""
@@ -59,11 +67,6 @@ class AdmissionGate:
             return 0
         self._loading = [request for request in self._loading if _holds_blocks_and_waits(request)]
         return self._reserve.owed_to(self._scheduler.running + self._loading)
-
-    def note_no_slot(self) -> None:
-        if not self._head_lacked_slot:
-            self._head_lacked_slot = True
-            self.num_deferred["slots"] += 1
 
     def allocate_slots(
         self, request: Request, num_new_tokens: int, *args: Any, num_lookahead_tokens: int = 0, **kwargs: Any
@@ -133,6 +136,6 @@ def _holds_blocks_and_waits(request: Request) -> bool:
 def _group(manager: SingleTypeKVCacheManager, pool_size: int) -> Group:
     if isinstance(manager, CrossAttentionManager):
         return Group(manager.block_size, manager.req_to_blocks, max_growth=0)
-    if holds_state(manager):
-        return Group.of_states(manager.block_size, manager.req_to_blocks, manager.num_speculative_blocks)
+    if compat.holds_state(manager):
+        return Group.of_states(manager.block_size, manager.req_to_blocks, manager.num_speculative_blocks)  # type: ignore[attr-defined]
     return Group(manager.block_size, manager.req_to_blocks, compat.max_admission_blocks(manager) or pool_size)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.request import Request
 
-from vllm_ascend_cache.adapters.scheduler.pool import RetentionQueue
+from vllm_ascend_cache.adapters.scheduler.retention import RetentionQueue
 from vllm_ascend_cache.upstream import patches
 
 
@@ -15,10 +15,10 @@ class Invalidator:
     def __init__(self, manager: KVCacheManager, queue: RetentionQueue | None) -> None:
         self._manager = manager
         self._queue = queue
-        # By request id: until they give up their blocks, and until they end.
-        self.suspended: set[str] = set()
-        self._never_cached: set[str] = set()
-        self._cache_blocks = manager.coordinator.cache_blocks
+        # The requests that cache nothing: until they give up their blocks, and until they end.
+        self.suspended: set[Request] = set()
+        self._never_cached: set[Request] = set()
+        self._cache_blocks = patches.replace(manager.coordinator, "cache_blocks", self._cache_trusted_blocks)
 
     def invalidate(self, requests: Iterable[Request]) -> None:
         """`requests` are all that the scheduler has."""
@@ -29,25 +29,19 @@ class Invalidator:
         self._manager.evict_blocks({block.block_id for block in pool.blocks if block.block_hash is not None})
         if self._queue:
             self._queue.clear()
-        self.suspended.update(one.request_id for one in requests if one.num_computed_tokens and not one.is_finished())
-        self._intercept()
+        self.suspended.update(one for one in requests if one.num_computed_tokens and not one.is_finished())
 
     def never_cache(self, request: Request) -> None:
         tables = self._manager.get_block_ids(request.request_id) if request.num_computed_tokens else ()
         self._manager.evict_blocks({block_id for table in tables for block_id in table})
-        self._never_cached.add(request.request_id)
-        self._intercept()
+        self._never_cached.add(request)
 
     def blocks_freed(self, request: Request) -> None:
         """It was preempted, or has ended."""
-        self.suspended.discard(request.request_id)
+        self.suspended.discard(request)
         if request.is_finished():
-            self._never_cached.discard(request.request_id)
-
-    def _intercept(self) -> None:
-        """Not from the start, since every running request makes this call in every step."""
-        patches.replace(self._manager.coordinator, "cache_blocks", self._cache_trusted_blocks)
+            self._never_cached.discard(request)
 
     def _cache_trusted_blocks(self, request: Request, num_computed_tokens: int) -> None:
-        if request.request_id not in self.suspended and request.request_id not in self._never_cached:
+        if request not in self.suspended and request not in self._never_cached:
             self._cache_blocks(request, num_computed_tokens)

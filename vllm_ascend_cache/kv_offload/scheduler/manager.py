@@ -158,7 +158,7 @@ class TierManager:
         self.flush.report()
         for tier in self.secondary:
             if tier.is_closed:
-                tier.store.close()
+                tier.storage.close()
 
     def _reset_seen(self, scope: Scope) -> None:
         if scope.namespace != self.scope.namespace or scope.reset_time <= self.scope.reset_time:

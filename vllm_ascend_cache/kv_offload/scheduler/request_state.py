@@ -41,6 +41,8 @@ class RequestTierState:
         self._skipped = set(filter(options.skips, tiers.names))
         # The tokens that each tier gave it before it first ran.
         self.hits: dict[str, int] = {}
+        # The same for its load in flight.
+        self.loaded_tokens: dict[str, int] = {}
         self._has_been_admitted = False
         # The generation in which its KV is being computed. None while that KV is not to be trusted.
         self._generation: int | None = None
@@ -51,7 +53,6 @@ class RequestTierState:
         self._not_to_store: Collection[bytes] = ()
         self._used: dict[Key, HostBlock] = {}
         self._storing: dict[Key, HostBlock] = {}
-        self._loaded_from: dict[Key, str] = {}
         self._has_moved_blocks = False
         self._is_finished = False
         # For what it stores. Set it before `begin`.
@@ -71,13 +72,14 @@ class RequestTierState:
         return self._prefetch.held if self._prefetch else {}
 
     @property
-    def is_loading(self) -> bool:
-        return self._prefetch is not None and self._prefetch.is_loading
+    def erased_at(self) -> int:
+        """When its salt was last erased before it came, or 0."""
+        return self.tag.erased_at if self.tag else 0
 
     @property
     def is_copying(self) -> bool:
         """To or from the device."""
-        return bool(self._storing) or self.is_loading
+        return bool(self._storing) or (self._prefetch is not None and self._prefetch.is_loading)
 
     @property
     def is_waiting(self) -> bool:
@@ -107,10 +109,6 @@ class RequestTierState:
         self._is_disabled, self._generation = True, None
         self._end_prefetch()
 
-    def stop_storing(self) -> None:
-        """Its stores in flight still end as usual."""
-        self._stores = False
-
     def compute_instead(self) -> None:
         """Restore nothing, until it has been admitted."""
         self._must_compute, self.hits = True, {}
@@ -130,33 +128,29 @@ class RequestTierState:
         self.num_known_blocks = len(self._on_device) + prefetch.num_known
         return not prefetch.is_pending
 
-    def source_of(self, key: Key) -> str:
-        return self._loaded_from[key] if key in self._loaded_from else self.held[key].source
-
     def start_load(self, keys: Collection[Key]) -> list[int]:
         """The slots of these held keys."""
         assert self._prefetch is not None
         self._prefetch.is_loading = self._has_moved_blocks = True
         blocks = [self.held[key] for key in keys]
-        self._loaded_from = {block.key: block.source for block in blocks}
+        layout = self._tiers.layout
+        sources = Counter(block.source for block in blocks if group_of(block.key) == layout.attention_groups[0])
+        self.loaded_tokens = {name: count * layout.block_size for name, count in sources.items()}
         for block in blocks:
             block.source = HOST
         return [block.slot for block in blocks]
 
     def admitted(self) -> None:
         if self._prefetch:
-            layout, group = self._tiers.layout, self._tiers.layout.attention_groups[0]
-            hits = Counter(source for key, source in self._loaded_from.items() if group_of(key) == group)
-            tokens = {name: count * layout.block_size for name, count in hits.items()}
-            self._tiers.count(self._num_queried, tokens)
+            self._tiers.count(self._num_queried, self.loaded_tokens)
             self._tiers.report_usage()
-            self.hits = self.hits if self._has_been_admitted else tokens
+            self.hits = self.hits if self._has_been_admitted else self.loaded_tokens
         self._must_compute, self._has_been_admitted, self._skipped = False, True, set()
         self._end_prefetch()
 
     def finish_load(self) -> None:
         assert self._prefetch is not None
-        self._prefetch.is_loading, self._loaded_from = False, {}
+        self._prefetch.is_loading, self.loaded_tokens = False, {}
         self._end_prefetch()
         self._release_if_over()
 
@@ -181,11 +175,11 @@ class RequestTierState:
         self._tiers.report_usage()
         return {block.key: block.slot for block in added}
 
-    def finish_store(self, keys: Collection[Key], success: bool = True) -> None:
+    def finish_store(self, keys: Collection[Key]) -> None:
         done = set(keys)
         blocks = [self._storing.pop(key) for key in list(self._storing) if key in done]
         for block in blocks:
-            self._host.filled(block, success and self._is_current)
+            self._host.filled(block, self._is_current)
         self._host.unpin(blocks)
         to_write = self.transient_states.to_write(filter(self._host.holds, blocks))
         self._tiers.write([block.key for block in to_write], is_new=True, tag=self.tag)

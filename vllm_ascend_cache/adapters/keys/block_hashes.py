@@ -33,7 +33,7 @@ def _with_every_item(keys_of: patches.Function) -> patches.Function:
 def _with_other_inputs(keys_of: patches.Function) -> patches.Function:
     def extra_keys(request: Request, start: int, end: int, first_item: int) -> tuple[tuple[object, ...] | None, int]:
         keys, next_item = keys_of(request, start, end, first_item)
-        more = _embedding_keys(request, start, end) if request.prompt_embeds is not None else []
+        more = [] if request.prompt_embeds is None else _embedding_keys(request, request.prompt_embeds, start, end)
         if not start:
             more += position_keys(request)
         return ((*(keys or ()), *more) if more else keys), next_item
@@ -41,10 +41,10 @@ def _with_other_inputs(keys_of: patches.Function) -> patches.Function:
     return extra_keys
 
 
-def _embedding_keys(request: Request, start: int, end: int) -> list[object]:
+def _embedding_keys(request: Request, embeddings: torch.Tensor, start: int, end: int) -> list[object]:
     """vLLM hashes only their bytes. Each key has three parts and no number, unlike any of vLLM's."""
     keys: list[object] = []
-    rows = request.prompt_embeds[start:end]
+    rows = embeddings[start:end]
     # No block of float16 has as many bytes as a whole one of float32.
     if len(rows) and rows.dtype != torch.float16 and (rows.dtype != torch.float32 or len(rows) < end - start):
         keys.append(("prompt_embeds", "dtype", str(rows.dtype)))

@@ -1,21 +1,20 @@
-"""Ends a request that does not fit even an empty pool. Stock keeps it at the head of the queue for ever.
+"""A request that does not fit even an empty pool stays at the head of the queue for ever. Here it ends.
 
 vLLM's check at start-up lets that happen, since it counts the block that is only a placeholder.
+
+Lines: all.
 """
 
 import logging
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from typing_extensions import override
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
 from vllm.v1.outputs import ModelRunnerOutput
-from vllm.v1.request import RequestStatus
+from vllm.v1.request import Request, RequestStatus
 
-if TYPE_CHECKING:
-    from vllm_ascend_cache.adapters.scheduler.block_manager import BlockManagerMixin as _Scheduler
-else:
-    _Scheduler = object
+from vllm_ascend_cache.upstream.mixins import SchedulerMixin
 
 logger = logging.getLogger("vllm.ascend_cache")
 
@@ -23,12 +22,21 @@ logger = logging.getLogger("vllm.ascend_cache")
 _REFUSALS_TO_GIVE_UP = 10
 
 
-class OversizedRequestsMixin(_Scheduler):
+class _Refusals(Protocol):
+    refused: Request | None
+    refused_a_load: bool
+
+
+class Fix(SchedulerMixin):
+    # Our scheduler has it.
+    admission_gate: _Refusals
     _num_refusals = 0
 
     @override
-    def update_from_output(self, step: SchedulerOutput, output: ModelRunnerOutput) -> dict[int, EngineCoreOutputs]:
-        outputs = super().update_from_output(step, output)
+    def update_from_output(
+        self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
+    ) -> dict[int, EngineCoreOutputs]:
+        outputs = super().update_from_output(scheduler_output, model_runner_output)
         request, pool = self.admission_gate.refused, self.kv_cache_manager.block_pool
         is_empty = pool.get_num_free_blocks() >= pool.num_gpu_blocks - 1
         if request is None or request.is_finished() or not is_empty or self.admission_gate.refused_a_load:

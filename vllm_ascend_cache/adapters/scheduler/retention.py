@@ -4,44 +4,26 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from itertools import chain, zip_longest
 from operator import attrgetter
-from typing import Any
+from typing import cast
 
 from typing_extensions import override
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.kv_cache_utils import (
+    BlockHash,
+    BlockHashWithGroupId,
     FreeKVCacheBlockQueue,
     KVCacheBlock,
     get_block_hash,
     get_group_id,
     make_block_hash_with_group_id,
 )
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SingleTypeKVCacheManager
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.request import Request
 
+from vllm_ascend_cache.adapters.scheduler.watched_pool import PoolListeners
 from vllm_ascend_cache.eviction import RetentionPolicy
+from vllm_ascend_cache.settings import Settings
 from vllm_ascend_cache.upstream import compat, patches
-
-
-def holds_state(manager: SingleTypeKVCacheManager) -> bool:
-    """Whether a group's blocks are recurrent states. Not by class, because vllm-ascend rebinds `MambaManager`."""
-    return hasattr(manager, "num_speculative_blocks")
-
-
-def forget_uncomputed_blocks(manager: KVCacheManager, request: Request) -> None:
-    """Take out of the prefix cache the blocks that `request` was about to compute.
-
-    vLLM caches a block when it schedules it. Priority scheduling can preempt the request later
-    in the same step, and the next lookup would then hit a block that was never written.
-    """
-    num_computed = request.num_computed_tokens
-    manager.evict_blocks(
-        {
-            block.block_id
-            for group in manager.coordinator.single_type_managers
-            for block in group.req_to_blocks.get(request.request_id, [])[num_computed // group.block_size :]
-            if block.block_hash is not None and compat.is_hashed_beyond(block, num_computed)
-        }
-    )
 
 
 @patches.checked
@@ -55,8 +37,23 @@ class RetentionQueue(FreeKVCacheBlockQueue):
     mistake in this class can produce a wrong hit.
     """
 
+    @classmethod
+    def take_over(cls, manager: KVCacheManager, listeners: PoolListeners, options: Settings) -> "RetentionQueue | None":
+        """For a pool that has cached nothing yet. None if it never will."""
+        # vLLM keeps one block as a placeholder.
+        num_blocks = manager.block_pool.num_gpu_blocks - 1
+        if not (manager.enable_caching and num_blocks):
+            return None
+        queue = cls(
+            manager, RetentionPolicy(options.retention_policy, num_blocks, priority_share=options.priority_share)
+        )
+        patches.replace(manager.block_pool, "free_block_queue", queue)
+        listeners.touched.append(queue._touched)
+        listeners.cached.append(queue._cached)
+        listeners.reset.append(queue.clear)
+        return queue
+
     def __init__(self, manager: KVCacheManager, policy: RetentionPolicy[bytes]) -> None:
-        """Takes over `manager`'s pool, which must not have cached anything yet."""
         self.policy = policy
         self.num_spares_evicted = 0
         # Victims come tail first, and a copier can merge neighbouring blocks only if they ascend.
@@ -68,16 +65,12 @@ class RetentionQueue(FreeKVCacheBlockQueue):
         super().__init__(pool.free_block_queue.get_all_free_blocks())
 
         groups = manager.coordinator.single_type_managers
+        self._block_sizes = [group.block_size for group in groups]
         attention = [index for index, group in enumerate(groups) if isinstance(group, FullAttentionManager)]
         # States follow this group's blocks. In a model with no attention they are ranked like any other block.
         self._leading_group = attention[:1]
-        self._state_groups = {index for index, group in enumerate(groups) if attention and holds_state(group)}
+        self._state_groups = {index for index, group in enumerate(groups) if attention and compat.holds_state(group)}
         self._forget_contents()
-
-        patches.replace(pool, "free_block_queue", self)
-        self._pool_touch = patches.replace(pool, "touch", self._touch)
-        self._pool_cache_full_blocks = patches.replace(pool, "cache_full_blocks", self._cache_full_blocks)
-        self._pool_reset = patches.replace(pool, "reset_prefix_cache", self._reset_prefix_cache)
 
     @property
     def num_blank_blocks(self) -> int:
@@ -87,17 +80,17 @@ class RetentionQueue(FreeKVCacheBlockQueue):
     def has_states(self) -> bool:
         return bool(self._state_groups)
 
-    def has_seen(self, block_hash: bytes) -> bool:
+    def has_seen(self, block_hash: BlockHash) -> bool:
         """Whether an attention block has been cached, even if it was evicted since."""
         return self.policy.has_seen(make_block_hash_with_group_id(block_hash, self._leading_group[0]))
 
     def prioritize(self, request: Request, priority: int, ttl: float) -> None:
         """Give a priority to every cached block that `request` holds. Its states inherit it."""
-        tables = self._manager.get_blocks(request.request_id).blocks
-        tables = [table for index, table in enumerate(tables) if index not in self._state_groups]
+        groups = self._manager.get_blocks(request.request_id).blocks
+        tables = [table for index, table in enumerate(groups) if index not in self._state_groups]
         blocks = [block for block in chain.from_iterable(zip_longest(*tables)) if block and block.block_hash]
         self._use([block for block in blocks if self._key_of[block.block_id] is not block.block_hash])
-        self.policy.prioritize([block.block_hash for block in blocks], priority, ttl)
+        self.policy.prioritize(_keys(blocks), priority, ttl)
 
     def clear(self) -> None:
         """No block has a hash any more."""
@@ -151,15 +144,14 @@ class RetentionQueue(FreeKVCacheBlockQueue):
             return
         super().append_n(cached)
         keys, states = [], []
-        for block in cached:
-            key = block.block_hash
+        for block, key in zip(cached, _keys(cached), strict=True):
             if self._state_groups and get_group_id(key) in self._state_groups:
-                states.append(block)
-            elif self._key_of[block.block_id] is key or self._adopt(block):
+                states.append((block, key))
+            elif self._key_of[block.block_id] is key or self._adopt(block, key):
                 keys.append(key)
         self.policy.release(keys)
-        for block in states:
-            self._follow_prefix(block)
+        for block, key in states:
+            self._follow_prefix(block, key)
 
     def prepend_n(self, blocks: list[KVCacheBlock]) -> None:
         cached = self._take_blank(blocks)
@@ -170,47 +162,29 @@ class RetentionQueue(FreeKVCacheBlockQueue):
     def insert_before_cached(self, blocks: list[KVCacheBlock]) -> None:
         """0.35 demotes the states that a conversation has left behind. A priority overrules that."""
         for block in blocks:
-            leader = self._leader(block) if block.block_hash else None
-            if leader is not None and self.policy.priority_of(leader.block_hash):
+            leader = self._leader(block.block_hash) if block.block_hash else None
+            if leader and leader.block_hash and self.policy.priority_of(leader.block_hash):
                 self.append_n([block])
             else:
                 self.prepend_n([block])
 
     # What the pool does without telling its queue.
 
-    def _touch(self, blocks: Sequence[KVCacheBlock]) -> None:
-        self._pool_touch(blocks)
+    def _touched(self, blocks: Sequence[KVCacheBlock]) -> None:
         if self._transient:
             self._transient.difference_update(block.block_id for block in blocks)
         self._use([block for block in blocks if block.block_hash is not None])
 
-    def _cache_full_blocks(
-        self,
-        request: Request,
-        blocks: list[KVCacheBlock],
-        num_cached_blocks: int,
-        num_full_blocks: int,
-        block_size: int,
-        kv_cache_group_id: int,
-        **kwargs: Any,
-    ) -> None:
-        self._pool_cache_full_blocks(
-            request, blocks, num_cached_blocks, num_full_blocks, block_size, kv_cache_group_id, **kwargs
-        )
-        if kv_cache_group_id in self._state_groups:
-            for index in range(num_cached_blocks, num_full_blocks):
-                for position in self.transient_states(request, index + 1) if blocks[index].block_hash else ():
-                    self._mark_transient(request, blocks, position, kv_cache_group_id)
+    def _cached(self, request: Request, table: list[KVCacheBlock], indices: range, group: int) -> None:
+        if group in self._state_groups:
+            for index in indices:
+                for position in self.transient_states(request, index + 1) if table[index].block_hash else ():
+                    self._mark_transient(request, table, position, group)
             return
-        answer_start = min(max(num_cached_blocks, request.num_prompt_tokens // block_size), num_full_blocks)
-        self._use([block for block in blocks[num_cached_blocks:answer_start] if block.block_hash is not None])
-        self._use([block for block in blocks[answer_start:num_full_blocks] if block.block_hash is not None], True)
-
-    def _reset_prefix_cache(self) -> bool:
-        if not self._pool_reset():
-            return False
-        self.clear()
-        return True
+        start, stop = indices.start, indices.stop
+        answer_start = min(max(start, request.num_prompt_tokens // self._block_sizes[group]), stop)
+        self._use([block for block in table[start:answer_start] if block.block_hash is not None])
+        self._use([block for block in table[answer_start:stop] if block.block_hash is not None], is_answer=True)
 
     # Which block stands for which of the policy's keys.
 
@@ -226,7 +200,7 @@ class RetentionQueue(FreeKVCacheBlockQueue):
 
     def _use(self, blocks: Sequence[KVCacheBlock], is_answer: bool = False) -> None:
         if blocks:
-            keys = [block.block_hash for block in blocks]
+            keys = _keys(blocks)
             for block, key in zip(blocks, keys, strict=True):
                 if self._key_of[block.block_id] is not key:
                     self._bind(block, key)
@@ -251,9 +225,9 @@ class RetentionQueue(FreeKVCacheBlockQueue):
             del self._block_of[key]
             self.policy.discard((key,))
 
-    def _adopt(self, block: KVCacheBlock) -> bool:
+    def _adopt(self, block: KVCacheBlock, key: bytes) -> bool:
         """Let a freed block stand for its hash, unless a copy that is still in use does."""
-        copy = self._block_of.get(block.block_hash)
+        copy = self._block_of.get(key)
         if copy is not None and copy.ref_cnt:
             self._make_spare(block)
             return False
@@ -274,9 +248,9 @@ class RetentionQueue(FreeKVCacheBlockQueue):
                 self._blank[block.block_id] = block
         return [block for block in blocks if block.block_hash is not None]
 
-    def _leader(self, state: KVCacheBlock) -> KVCacheBlock | None:
+    def _leader(self, state: BlockHashWithGroupId) -> KVCacheBlock | None:
         """The last attention block of the prefix that `state` completes."""
-        found = self._pool.get_cached_block(get_block_hash(state.block_hash), self._leading_group)
+        found = self._pool.get_cached_block(get_block_hash(state), self._leading_group)
         return found[0] if found else None
 
     def _mark_transient(self, request: Request, table: list[KVCacheBlock], position: int, group: int) -> None:
@@ -285,14 +259,18 @@ class RetentionQueue(FreeKVCacheBlockQueue):
         elif (idle := self._pool.get_cached_block(request.block_hashes[position - 1], [group])) and not idle[0].ref_cnt:
             self._make_spare(idle[0])
 
-    def _follow_prefix(self, state: KVCacheBlock) -> None:
-        leader = None if state.block_id in self._transient else self._leader(state)
-        if leader is None:
+    def _follow_prefix(self, state: KVCacheBlock, key: BlockHashWithGroupId) -> None:
+        leader = None if state.block_id in self._transient else self._leader(key)
+        if leader is None or leader.block_hash is None:
             self._make_spare(state)
             return
         if leader.ref_cnt and leader.block_hash not in self._block_of:
             # 0.35 also caches partly filled blocks, which `cache_full_blocks` does not see.
             self._use((leader,))
-        if self._key_of[state.block_id] is not state.block_hash:
-            self._bind(state, state.block_hash)
-        self.policy.follow(state.block_hash, leader.block_hash)
+        if self._key_of[state.block_id] is not key:
+            self._bind(state, key)
+        self.policy.follow(key, leader.block_hash)
+
+
+def _keys(cached: Sequence[KVCacheBlock]) -> list[BlockHashWithGroupId]:
+    return cast("list[BlockHashWithGroupId]", [block.block_hash for block in cached])

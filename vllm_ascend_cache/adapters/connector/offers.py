@@ -1,0 +1,40 @@
+"""Which of a request's blocks to offer the tiers: those that the device's prefix cache has newly taken in."""
+
+from dataclasses import dataclass
+
+from vllm.v1.core.block_pool import BlockPool
+from vllm.v1.core.kv_cache_utils import KVCacheBlock
+from vllm.v1.request import Request
+
+from vllm_ascend_cache.kv_offload.layout import Key, SlotLayout, key_of
+
+
+@dataclass(slots=True)
+class Offers:
+    """For one request. They start again from its first block each time that it is admitted."""
+
+    request: Request
+    most_blocks: int
+    # The blocks that it did not compute. They are offered too, since what follows is of no use in a tier without them.
+    num_hit_blocks: int = 0
+    num_offered: int = 0
+
+    def take(self, num_blocks: int, pool: BlockPool, layout: SlotLayout) -> dict[Key, KVCacheBlock]:
+        """Those among its first `num_blocks` that have not been offered yet, group by group.
+
+        They come from the cache and not from the request's own table, so a block that has changed hands is never one.
+        """
+        by_group: list[dict[Key, KVCacheBlock]] = [{} for _ in layout.group_bytes]
+        attention, hashes = layout.attention_groups, self.request.block_hashes
+        for index in range(self.num_offered, min(num_blocks, self.most_blocks, len(hashes))):
+            if not (blocks := pool.get_cached_block(hashes[index], list(attention))):
+                break
+            self.num_offered = index + 1
+            found = dict(zip(attention, blocks, strict=True))
+            # The states before the one that it started from belong to other requests.
+            for group in layout.state_groups if self.num_offered >= self.num_hit_blocks else ():
+                if state := pool.get_cached_block(hashes[index], [group]):
+                    found[group] = state[0]
+            for group, block in found.items():
+                by_group[group][key_of(hashes[index], group)] = block
+        return {key: block for offered in by_group for key, block in offered.items()}

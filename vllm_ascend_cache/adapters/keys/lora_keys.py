@@ -1,0 +1,86 @@
+"""Puts a LoRA adapter's contents into its requests' block hashes, where vLLM puts only its name."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from blake3 import blake3
+from vllm.config import VllmConfig
+from vllm.lora.request import LoRARequest
+from vllm.v1.request import Request
+
+from vllm_ascend_cache.adapters.keys import keyed_options, lora_files, model_files, salts
+from vllm_ascend_cache.adapters.keys.lora_files import AdapterFiles
+from vllm_ascend_cache.common.weight_versions import WeightVersions
+
+_NUM_HASHING_THREADS = 4
+
+
+class LoRAKeys:
+    """A request waits while a thread hashes its adapter's files. The workers may have read other ones, or later do."""
+
+    def __init__(
+        self,
+        config: VllmConfig,
+        versions: WeightVersions,
+        keep_off_tiers: Callable[[Request], None],
+        stop_caching: Callable[[Request], None],
+    ) -> None:
+        """The functions are for a request whose hashes name its KV only on this device, or not at all."""
+        assert config.lora_config is not None
+        self._versions, self._keep_off_tiers, self._stop_caching = versions, keep_off_tiers, stop_caching
+        self._options = keyed_options.unusual_for_adapters(config.lora_config, config.model_config)
+        self._changes_the_encoder = config.lora_config.enable_tower_connector_lora
+        self._fingerprints = model_files.fingerprints()
+        self._threads = ThreadPoolExecutor(_NUM_HASHING_THREADS, "lora-hash")
+        self._hashing: dict[Request, tuple[LoRARequest, Future[AdapterFiles]]] = {}
+        # For each request, the file stamps of the workers' copy for which its hashes are right.
+        self._right_stamps: dict[Request, tuple[LoRARequest, tuple[bytes | None, ...]]] = {}
+        self._num_adapter_loads = versions.num_adapter_loads
+
+    def add(self, request: Request) -> None:
+        if adapter := request.lora_request:
+            self._hashing[request] = adapter, self._threads.submit(lora_files.read, adapter, self._fingerprints)
+
+    def is_hashing(self, request: Request) -> bool:
+        return request in self._hashing
+
+    def refresh(self) -> None:
+        self._find_replaced_adapters()
+        for request, (adapter, files) in list(self._hashing.items()):
+            if files.done():
+                del self._hashing[request]
+                self._salt(request, adapter, AdapterFiles(None, None) if files.exception() else files.result())
+
+    def remove(self, request: Request) -> None:
+        self._find_replaced_adapters()
+        self._right_stamps.pop(request, None)
+        if hashing := self._hashing.pop(request, None):
+            hashing[1].cancel()
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    def _salt(self, request: Request, adapter: LoRARequest, files: AdapterFiles) -> None:
+        loaded = self._versions.loaded_adapter(adapter.lora_int_id)
+        if files.digest and (loaded in (None, files.stamp) or adapter.load_inplace):
+            contents, self._right_stamps[request] = files.digest, (adapter, (None, files.stamp))
+        else:
+            # The device can still tell this copy from others. No other engine could.
+            contents, self._right_stamps[request] = (loaded or b"") + (files.stamp or b"") + b"?", (adapter, (loaded,))
+            self._keep_off_tiers(request)
+        options = self._options | ({"is_3d_lora_weight": True} if adapter.is_3d_lora_weight else {})
+        version = contents.hex() + (blake3(repr(sorted(options.items())).encode()).hexdigest() if options else "")
+        if self._changes_the_encoder:
+            salts.rename_media(request, version)
+        salts.add_adapter(request, version)
+
+    def _find_replaced_adapters(self) -> None:
+        """A request whose adapter has been replaced under it is served, but neither hits nor is cached."""
+        if self._versions.num_adapter_loads == self._num_adapter_loads:
+            return
+        self._num_adapter_loads = self._versions.num_adapter_loads
+        for request, (adapter, stamps) in list(self._right_stamps.items()):
+            will_reload = adapter.load_inplace and not request.num_computed_tokens
+            if not will_reload and self._versions.loaded_adapter(adapter.lora_int_id) not in stamps:
+                del self._right_stamps[request]
+                self._stop_caching(request)
