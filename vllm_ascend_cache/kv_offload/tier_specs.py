@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger("vllm.ascend_cache")
 
 DISK, STORE = "disk", "store"
+# Without --kv-offloading-size, the host tier only stages blocks for the lower ones.
+MOST_STAGING_BYTES = 8 << 30
 VALKEY_CLIENT = "valkey[libvalkey]>=6.1.1,<7"
 
 

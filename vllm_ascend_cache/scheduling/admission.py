@@ -4,12 +4,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 # A hybrid model's blocks are enlarged to hold a recurrent state. Its requests grow no faster for that.
-_ATTENTION_BLOCK_SIZE = 128
+ATTENTION_BLOCK_SIZE = 128
 
 
 def default_reserve(block_size: int) -> int:
     """Two blocks' worth of tokens."""
-    return 2 * min(block_size, _ATTENTION_BLOCK_SIZE)
+    return 2 * min(block_size, ATTENTION_BLOCK_SIZE)
 
 
 class Growing(Protocol):

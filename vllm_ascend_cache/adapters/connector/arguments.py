@@ -20,9 +20,6 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("vllm.ascend_cache")
 
-# Without --kv-offloading-size, the host tier only stages blocks for the lower ones.
-_MOST_STAGING_BYTES = 8 << 30
-
 
 def keep_embedding_inputs_off() -> None:
     """From 0.30 on, a connector that loads switches on --enable-mm-embeds. That trusts clients; ours has no need."""
@@ -102,7 +99,7 @@ def changes(arguments: "EngineArgs", line: str) -> dict[str, object]:
     if unknown := transfer.kv_connector_extra_config.keys() - {"offload_prompt_only"}:
         raise SettingError(f"{CONNECTOR} does not take {', '.join(sorted(unknown))} in kv_connector_extra_config.")
 
-    host_bytes = int(size * 2**30) if size else min(_MOST_STAGING_BYTES, host_memory.available()[0] // 4)
+    host_bytes = int(size * 2**30) if size else min(tier_specs.MOST_STAGING_BYTES, host_memory.available()[0] // 4)
     host_memory.require(host_bytes, f"--kv-offloading-size {size:g}" if size else "The host tier")
     tier_specs.check(options)
     transfer.kv_connector, transfer.kv_connector_module_path = CONNECTOR, f"{__package__}.connector"

@@ -6,7 +6,7 @@ from vllm_ascend_cache.kv_offload.layout import Key, SlotLayout, group_of, hash_
 from vllm_ascend_cache.kv_offload.scheduler.host import HostBlock
 
 # A transient state goes to a disk or a store once this many times its bytes of attention blocks have gone without one.
-_SPACING = 6
+SPACING = 6
 
 
 class TransientStates:
@@ -20,7 +20,7 @@ class TransientStates:
         # The hashes of the blocks that end at the request's checkpoints. None if every state is to be kept.
         self.checkpoints: Container[bytes] | None = None
         self._layout = layout
-        self._spacing = _SPACING * sum(layout.group_bytes[group] for group in layout.state_groups)
+        self._spacing = SPACING * sum(layout.group_bytes[group] for group in layout.state_groups)
         self._bytes_without_state = 0
         self._latest: bytes | None = None
         self._to_write: set[bytes] = set()

@@ -6,7 +6,7 @@ from typing import Annotated, NamedTuple
 
 import msgspec
 
-from vllm_ascend_cache.scheduling.admission import _ATTENTION_BLOCK_SIZE as BLOCK_STEP
+from vllm_ascend_cache.scheduling.admission import ATTENTION_BLOCK_SIZE as BLOCK_STEP
 from vllm_ascend_cache.tools.replay import Refusal
 from vllm_ascend_cache.tools.replay.caches.block_cache import Shape
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tqdm import tqdm
 
+from vllm_ascend_cache.kv_offload.tier_specs import MOST_STAGING_BYTES
 from vllm_ascend_cache.tools.replay import ROUTES, Refusal
 from vllm_ascend_cache.tools.replay.caches.block_cache import Shape
 from vllm_ascend_cache.tools.replay.caches.deployment import Deployment, replay_deployment, replay_optimal
@@ -16,7 +17,7 @@ from vllm_ascend_cache.tools.replay.report import Result
 
 NUM_DEFAULT_SIZES = 6
 # The most that a server takes, to stage a disk's blocks, when it is given no host tier.
-STAGING_GIB = 8.0
+STAGING_GIB = MOST_STAGING_BYTES / 2**30
 _GIB = 1 << 30
 
 

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from vllm_ascend_cache.eviction import RetentionPolicy
-from vllm_ascend_cache.kv_offload.scheduler.transient_states import _SPACING as TRANSIENT_STATE_SPACING
+from vllm_ascend_cache.kv_offload.scheduler.transient_states import SPACING as TRANSIENT_STATE_SPACING
 from vllm_ascend_cache.tools.replay.caches.block_cache import BlockCache, Shape, num_leading
 from vllm_ascend_cache.tools.replay.caches.hybrid import States
 
