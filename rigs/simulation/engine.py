@@ -131,8 +131,10 @@ class SimulatedEngine(Rig):
             "request states": len(self.side.states) + len(self.side._offers) + len(self.side._behind_loads),
             "loads": len(self.side._being_loaded) + len(scheduler.restores.abandoned_loads),
             "copies": len(self.copies.jobs) + len(self.side.jobs),
-            "prefetches": len(self.tiers.pending) + len(self.tiers._leaders) + len(self.tiers.queue._waiting),
-            "pins": host.num_pinned_slots + self.tiers.queue.num_pinned,
+            "prefetches": len(self.tiers.prefetches.pending)
+            + len(self.tiers.prefetches._leaders)
+            + len(self.tiers.prefetches.queue._waiting),
+            "pins": host.num_pinned_slots + self.tiers.prefetches.queue.num_pinned,
             "host slots": host.num_slots - len(host._free) - len(host._draining) - len(host),
             "unranked host blocks": len(host) - len(host._policy),
             "writes": self.tiers.is_writing,

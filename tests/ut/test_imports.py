@@ -8,11 +8,6 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 PACKAGE = "vllm_ascend_cache"
-# Each of these imports closes a circle, and is yet to be removed.
-KNOWN = {
-    ("adapters.scheduler", "adapters.scheduler.selection"),
-    ("kv_offload.scheduler.prefetch", "kv_offload.scheduler.manager"),
-}
 
 
 def name_of(path):
@@ -31,11 +26,8 @@ def imported_by(source, modules):
                 yield child if child in modules else node.module
 
 
-def find_circle(sources, ignored=()):
-    graph = {
-        module: {other for other in imported_by(source, sources) if (module, other) not in ignored}
-        for module, source in sources.items()
-    }
+def find_circle(sources):
+    graph = {module: set(imported_by(source, sources)) for module, source in sources.items()}
     try:
         graphlib.TopologicalSorter(graph).prepare()
     except graphlib.CycleError as error:
@@ -45,7 +37,7 @@ def find_circle(sources, ignored=()):
 
 def test_no_module_imports_itself_through_others():
     sources = {name_of(path): path.read_text("utf-8") for path in (ROOT / PACKAGE).rglob("*.py")}
-    assert find_circle(sources, {(f"{PACKAGE}.{one}", f"{PACKAGE}.{other}") for one, other in KNOWN}) is None
+    assert find_circle(sources) is None
 
 
 @pytest.mark.parametrize("hiding", ["def later():", "if TYPE_CHECKING:"])

@@ -15,14 +15,11 @@ from typing import TYPE_CHECKING
 from vllm_ascend_cache.upstream import patches, versions
 
 if TYPE_CHECKING:
-    import zmq
     from vllm import SamplingParams
     from vllm.config import CacheConfig, ModelConfig, ParallelConfig, ReasoningConfig
-    from vllm.distributed.kv_events import ZmqEventPublisher
     from vllm.lora.request import LoRARequest
     from vllm.v1.core.block_pool import BlockPool
     from vllm.v1.core.kv_cache_manager import KVCacheManager
-    from vllm.v1.core.kv_cache_utils import KVCacheBlock
     from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.core.single_type_kv_cache_manager import SingleTypeKVCacheManager
     from vllm.v1.kv_cache_interface import KVCacheGroup
@@ -213,11 +210,6 @@ def kind_of_group(group: KVCacheGroup) -> str:
     return "attention" if kind is attention else "state" if issubclass(kind, state) else kind.__name__
 
 
-def is_hashed_beyond(block: KVCacheBlock, num_tokens: int) -> bool:
-    """For a cached block that ends after `num_tokens`. From 0.30 on, its hash can cover just its start."""
-    return is_before("0.30") or (block.block_hash_num_tokens or 0) > num_tokens
-
-
 def skips_external_kv(request: Request) -> bool:
     """True with prompt logprobs, for one."""
     return request.skip_reading_prefix_cache if is_before("0.35") else request.skip_reading_external_kv  # type: ignore[attr-defined]
@@ -249,12 +241,6 @@ def forget_restore(scheduler: Scheduler, request: Request) -> None:
 
 
 # KV events.
-
-
-def event_socket(publisher: ZmqEventPublisher) -> tuple[zmq.Socket, str]:
-    """With its endpoint, which differs for each data-parallel engine."""
-    assert publisher._pub is not None and publisher._endpoint is not None
-    return publisher._pub, publisher._endpoint
 
 
 def event_fields_of_request(request: Request) -> dict[str, object]:

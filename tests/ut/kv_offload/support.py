@@ -147,7 +147,7 @@ class Engine:
     def settle(self):
         host = self.tiers.host
         self.step_until(lambda: not self.tiers.is_writing and host.num_unpinned_slots == host.num_slots)
-        assert not self.tiers.queue.num_pinned and len(host) + len(host._free) == host.num_slots
+        assert not self.tiers.prefetches.queue.num_pinned and len(host) + len(host._free) == host.num_slots
 
     def _views(self, slot, key):
         return [view for region in self.regions for view in region.views(slot, group_of(key))]

@@ -20,7 +20,7 @@ from vllm.v1.request import Request
 
 from vllm_ascend_cache.adapters.connector.messages import FinishedJobs, StepCopies, WorkerHandshake
 from vllm_ascend_cache.adapters.connector.scheduler_side import SchedulerSide
-from vllm_ascend_cache.adapters.connector.worker_side import WorkerSide
+from vllm_ascend_cache.adapters.connector.worker_side import KVCaches, WorkerSide
 from vllm_ascend_cache.adapters.events.publisher import KVEventPublisher
 from vllm_ascend_cache.kv_offload.scheduler.host import HOST
 from vllm_ascend_cache.kv_offload.tier_specs import DISK
@@ -28,7 +28,6 @@ from vllm_ascend_cache.upstream import patches
 from vllm_ascend_cache.upstream_fixes.shutdown.engine import flush_at_stop
 
 if TYPE_CHECKING:
-    import torch
     from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 
@@ -120,7 +119,7 @@ class AscendCacheConnector(KVConnectorBase_V1, SupportsHMA):
         return self.worker_side
 
     @override
-    def register_kv_caches(self, kv_caches: "dict[str, torch.Tensor]") -> None:
+    def register_kv_caches(self, kv_caches: KVCaches) -> None:
         self.worker_side = WorkerSide.create(self._vllm_config, self._kv_cache_config, kv_caches)
 
     @override

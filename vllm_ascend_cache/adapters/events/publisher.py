@@ -4,11 +4,12 @@ import logging
 from array import array
 from collections.abc import Callable
 from itertools import chain
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from vllm.distributed.kv_events import AllBlocksCleared, BlockRemoved, BlockStored
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.kv_cache_utils import BlockHash, ExternalBlockHash, KVCacheBlock, maybe_convert_block_hash
+from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request
 
 from vllm_ascend_cache.adapters.events.labels import Labeller
@@ -19,9 +20,6 @@ from vllm_ascend_cache.kv_offload.layout import group_of, hash_of, key_of
 from vllm_ascend_cache.settings import Settings, variable
 from vllm_ascend_cache.upstream import compat, patches
 
-if TYPE_CHECKING:
-    from vllm.v1.core.sched.scheduler import Scheduler
-
 logger = logging.getLogger("vllm.ascend_cache")
 
 
@@ -29,9 +27,7 @@ class KVEventPublisher:
     """vLLM's own events remove a block while a second copy stays, and cannot be repeated after a reset."""
 
     @classmethod
-    def take_over(
-        cls, scheduler: "Scheduler", listeners: PoolListeners, options: Settings
-    ) -> "KVEventPublisher | None":
+    def take_over(cls, scheduler: Scheduler, listeners: PoolListeners, options: Settings) -> "KVEventPublisher | None":
         """None if KV events are off, or stay vLLM's own."""
         manager, config = scheduler.kv_cache_manager, scheduler.kv_events_config
         if not (config and scheduler.enable_kv_cache_events and manager.enable_caching):

@@ -34,8 +34,9 @@ class EventSender:
         self._has_published = self._has_connection = False
         self._next_check = 0.0
         if isinstance(publisher, ZmqEventPublisher):
-            # Its thread leaves the socket alone until there is an event.
-            socket, endpoint = compat.event_socket(publisher)
+            # Its thread leaves the socket alone until there is an event. Each data-parallel engine has its own port.
+            socket, endpoint = publisher._pub, publisher._endpoint
+            assert socket is not None and endpoint is not None
             self._monitor = socket.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED)
             if settings.current().event_bind and endpoint.startswith("tcp://") and not _is_bound(config.endpoint):
                 _bind_instead(socket, endpoint)

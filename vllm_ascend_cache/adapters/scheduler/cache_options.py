@@ -8,6 +8,7 @@ from vllm.v1.metrics.stats import PrefillStats
 from vllm.v1.request import Request
 
 from vllm_ascend_cache import request_options
+from vllm_ascend_cache.kv_offload.scheduler.request_state import RequestTierState
 from vllm_ascend_cache.request_options import DEVICE, RequestOptions
 from vllm_ascend_cache.settings import Settings
 from vllm_ascend_cache.upstream import compat, patches
@@ -34,11 +35,11 @@ class CacheOptions:
     def of(self, request: Request) -> RequestOptions:
         return self._options[request.request_id]
 
-    def report(self, request: Request, hits_in_tiers: Callable[[Request], dict[str, int]]) -> dict[str, object]:
+    def report(self, request: Request, in_tiers: RequestTierState | None) -> dict[str, object]:
         """For its answer's `kv_transfer_params`: the tokens that each cache gave it, if it has a `cache_from`."""
         if (stats := self._stats_to_report.get(request.request_id)) is None:
             return {}
-        return {"ascend_cache_hits": {DEVICE: stats.num_local_cached_tokens} | hits_in_tiers(request)}
+        return {"ascend_cache_hits": {DEVICE: stats.num_local_cached_tokens} | (in_tiers.hits if in_tiers else {})}
 
     def remove(self, request: Request) -> None:
         del self._options[request.request_id]

@@ -53,13 +53,14 @@ class Checkpoints:
         rule, hashes = self._rule, request.block_hashes
         num_hit = num_hit_tokens // rule.block_size
         num_known = bisect_left(hashes, True, lo=num_hit, key=lambda block_hash: not queue.has_seen(block_hash))
-        num_known = max(num_known, self._restores.num_known_blocks(request))
+        if in_tiers := self._restores.state_of(request):
+            num_known = max(num_known, in_tiers.num_known_blocks)
         is_pinned = self._options.of(request).has_priority
         positions = rule.checkpoints(request.num_prompt_tokens, num_hit, num_known, is_pinned)
         self.positions[request.request_id] = positions
         compat.keep_shared_prefix_state(request, num_known * rule.block_size if num_known > num_hit else 0)
-        if not self._keeps_every_state:
-            self._restores.keep_states(request, {hashes[at - 1] for at in positions if at <= len(hashes)})
+        if in_tiers and not self._keeps_every_state:
+            in_tiers.transient_states.checkpoints = {hashes[at - 1] for at in positions if at <= len(hashes)}
 
     def _transient_states(self, request: Request, position: int) -> list[int]:
         """The request has cached its state at `position`. Returns the positions whose states are now to go first."""

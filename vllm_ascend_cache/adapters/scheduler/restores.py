@@ -5,8 +5,10 @@ from typing import TYPE_CHECKING, cast
 
 from typing_extensions import override
 from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request, RequestStatus
 
+from vllm_ascend_cache.adapters.events.publisher import KVEventPublisher
 from vllm_ascend_cache.adapters.scheduler.invalidation import Invalidator
 from vllm_ascend_cache.adapters.scheduler.retention import RetentionQueue
 from vllm_ascend_cache.kv_offload.scheduler.prefetch_queue import QueueOrder
@@ -15,10 +17,7 @@ from vllm_ascend_cache.request_options import RequestOptions
 from vllm_ascend_cache.upstream import compat
 
 if TYPE_CHECKING:
-    from vllm.v1.outputs import KVConnectorOutput
-
     from vllm_ascend_cache.adapters.connector.connector import AscendCacheConnector
-    from vllm_ascend_cache.adapters.events.publisher import KVEventPublisher
 
 logger = logging.getLogger("vllm.ascend_cache")
 
@@ -38,29 +37,15 @@ class NoRestores:
         """Returns the time at which its salt was last erased, or 0."""
         return 0
 
+    def state_of(self, request: Request) -> RequestTierState | None:
+        return None
+
     def is_parked(self, request: Request) -> bool:
         return False
 
-    def disable(self, request: Request) -> None:
-        """Its hashes do not name its KV for other engines, or not at all."""
-
-    def num_known_blocks(self, request: Request) -> int:
-        """How far the tiers were found to have its attention blocks, with a state or without."""
-        return 0
-
-    def keep_states(self, request: Request, block_hashes: set[bytes]) -> None:
-        """Its states at the ends of these blocks are the ones to keep."""
-
-    def hits(self, request: Request) -> dict[str, int]:
-        """In tokens, for each tier that there is."""
-        return {}
-
-    def take_erased_requests(self) -> list[Request]:
-        """Those whose salt has been erased since the last call. The host tier drops that salt's blocks."""
+    def before_step(self) -> list[Request]:
+        """Take the I/O threads' results. Returns the requests whose salt has been erased meanwhile."""
         return []
-
-    def before_step(self) -> None:
-        """Take the I/O threads' results."""
 
     def after_step(self, refused: Request | None) -> None:
         """`refused` is the waiting request that found no room."""
@@ -71,17 +56,17 @@ class NoRestores:
     def abandon_all(self) -> None:
         """Every request that holds blocks for a load lets go of them."""
 
-    def drop_abandoned_loads(self, output: "KVConnectorOutput") -> None:
+    def drop_abandoned_loads(self, output: KVConnectorOutput) -> None:
         """Hide from vLLM the ends of loads that their requests no longer wait for."""
 
     def weights_changed(self) -> None:
         """What the tiers hold is of no more use."""
 
     def follow_invalidation(self) -> None:
-        """The device must lose what the tiers have lost, or it would hit those blocks and store them again."""
+        """The device must lose what the tiers have lost, or it would hit those blocks and store them again.
 
-    def report_suspended(self) -> None:
-        """Tell the operator how many requests are kept from caching, if that has changed."""
+        It also reports any change in the number of requests that are suspended for that reason.
+        """
 
 
 class Restores(NoRestores):
@@ -92,7 +77,7 @@ class Restores(NoRestores):
         scheduler: Scheduler,
         invalidator: Invalidator,
         queue: RetentionQueue | None,
-        events: "KVEventPublisher | None",
+        events: KVEventPublisher | None,
     ) -> None:
         self._scheduler, self._invalidator = scheduler, invalidator
         self._connector = cast("AscendCacheConnector", scheduler.connector)
@@ -120,6 +105,10 @@ class Restores(NoRestores):
         return self._connector.side.add(request, options).erased_at
 
     @override
+    def state_of(self, request: Request) -> RequestTierState:
+        return self._connector.side.states[request.request_id]
+
+    @override
     def is_parked(self, request: Request) -> bool:
         if request.num_computed_tokens:
             return False
@@ -127,32 +116,14 @@ class Restores(NoRestores):
         return self._connector.side.is_waiting(request) or (last is not None and self._order_of(request) > last)
 
     @override
-    def disable(self, request: Request) -> None:
-        self._state_of(request).disable()
-
-    @override
-    def num_known_blocks(self, request: Request) -> int:
-        return self._state_of(request).num_known_blocks
-
-    @override
-    def keep_states(self, request: Request, block_hashes: set[bytes]) -> None:
-        self._state_of(request).transient_states.checkpoints = block_hashes
-
-    @override
-    def hits(self, request: Request) -> dict[str, int]:
-        return dict.fromkeys(self._connector.side.tiers.names, 0) | self._state_of(request).hits
-
-    @override
-    def take_erased_requests(self) -> list[Request]:
-        erased = map(self._scheduler.requests.get, self._connector.side.follow_erasures())
-        return [request for request in erased if request and not request.is_finished()]
-
-    @override
-    def before_step(self) -> None:
-        self._connector.side.tiers.poll()
+    def before_step(self) -> list[Request]:
+        side = self._connector.side
+        side.tiers.poll()
         self.follow_invalidation()
         self._have_right_of_way = [one for one in self._have_right_of_way if one.status is RequestStatus.PREEMPTED]
         self._last_to_admit = min(map(self._order_of, self._have_right_of_way), default=None)
+        erased = map(self._scheduler.requests.get, side.follow_erasures())
+        return [request for request in erased if request and not request.is_finished()]
 
     @override
     def after_step(self, refused: Request | None) -> None:
@@ -176,7 +147,7 @@ class Restores(NoRestores):
             self._let_go(request)
 
     @override
-    def drop_abandoned_loads(self, output: "KVConnectorOutput") -> None:
+    def drop_abandoned_loads(self, output: KVConnectorOutput) -> None:
         if loaded := output.finished_recving:
             output.finished_recving = loaded - self.abandoned_loads
             self.abandoned_loads -= loaded
@@ -192,10 +163,6 @@ class Restores(NoRestores):
         if self._generation != (generation := self._connector.side.tiers.generation):
             self._invalidator.invalidate(self._scheduler.requests.values())
             self._generation = generation
-        self.report_suspended()
-
-    @override
-    def report_suspended(self) -> None:
         before, self._num_suspended = self._num_suspended, len(self._invalidator.suspended)
         if self._num_suspended == before:
             return
@@ -209,11 +176,8 @@ class Restores(NoRestores):
         elif not self._num_suspended:
             logger.info("KV caching is no longer suspended for any request.")
 
-    def _state_of(self, request: Request) -> RequestTierState:
-        return self._connector.side.states[request.request_id]
-
     def _order_of(self, request: Request) -> QueueOrder:
-        return self._state_of(request).order
+        return self.state_of(request).order
 
     def _restoring_requests(self) -> list[Request]:
         """Those that hold device blocks for a load, and have not run since. An aborted one holds them to its end."""
@@ -223,7 +187,7 @@ class Restores(NoRestores):
     def _end_stall(self, refused: Request) -> None:
         """Nothing runs and nothing is being copied, so no block will come free unless a restore gives way."""
         request = max(self._restoring_requests(), key=self._order_of, default=refused)
-        self._state_of(request).compute_instead()
+        self.state_of(request).compute_instead()
         if request.num_computed_tokens and not request.resumable:
             logger.debug("Request %s has no room to go on from its restored blocks, and computes.", request.request_id)
             self._let_go(request)

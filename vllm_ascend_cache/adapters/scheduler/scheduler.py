@@ -1,11 +1,13 @@
 """Our scheduler. It overrides each of vLLM's methods once, and the body shows the order in which its parts act."""
 
 import logging
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from typing_extensions import override
 from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.metrics.stats import SchedulerStats
+from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
 from vllm_ascend_cache import settings
@@ -22,10 +24,6 @@ from vllm_ascend_cache.adapters.scheduler.tracing import RequestTrace
 from vllm_ascend_cache.adapters.scheduler.watched_pool import PoolListeners
 from vllm_ascend_cache.upstream import compat, our_config
 from vllm_ascend_cache.upstream.mixins import SchedulerMixin
-
-if TYPE_CHECKING:
-    from vllm.v1.engine import EngineCoreOutputs
-    from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 
 logger = logging.getLogger("vllm.ascend_cache")
 
@@ -52,7 +50,7 @@ class AscendCacheScheduler(SchedulerMixin):
         self.restores = NoRestores()
         if our_config.has_our_connector(config):
             self.restores = Restores(self, self.invalidator, self.retention_queue, self.events)
-        self.keys = RequestKeys(config, self.restores.disable, self._stop_caching)
+        self.keys = RequestKeys(config, self._keep_off_tiers, self._stop_caching)
         self.checkpoints = Checkpoints(self, self.retention_queue, self.restores, self.cache_options)
         self.metrics = BlockMetrics(self, self.admission_gate, self.retention_queue)
         self.trace = RequestTrace(self, options)
@@ -74,9 +72,8 @@ class AscendCacheScheduler(SchedulerMixin):
     @override
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
         self._follow_weights()
-        self.restores.before_step()
-        for request in self.restores.take_erased_requests():
-            self._stop_caching(request)
+        for erased in self.restores.before_step():
+            self._stop_caching(erased)
         self.keys.refresh()
         self.admission_gate.before_step()
         self._is_scheduling = True
@@ -89,8 +86,8 @@ class AscendCacheScheduler(SchedulerMixin):
 
     @override
     def update_from_output(
-        self, scheduler_output: SchedulerOutput, model_runner_output: "ModelRunnerOutput"
-    ) -> "dict[int, EngineCoreOutputs]":
+        self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
+    ) -> dict[int, EngineCoreOutputs]:
         self.metrics.step_ends(scheduler_output)
         return super().update_from_output(scheduler_output, model_runner_output)
 
@@ -136,7 +133,7 @@ class AscendCacheScheduler(SchedulerMixin):
         return self.checkpoints.cut(request, request.num_computed_tokens + sum(num_hit_tokens), num_new_tokens)
 
     @override
-    def _update_from_kv_xfer_finished(self, kv_connector_output: "KVConnectorOutput") -> None:
+    def _update_from_kv_xfer_finished(self, kv_connector_output: KVConnectorOutput) -> None:
         self.restores.drop_abandoned_loads(kv_connector_output)
         super()._update_from_kv_xfer_finished(kv_connector_output)
 
@@ -157,12 +154,12 @@ class AscendCacheScheduler(SchedulerMixin):
         self.cache_options.remove(request)
         self.checkpoints.remove(request)
         self.invalidator.blocks_freed(request)
-        self.restores.report_suspended()
+        self.restores.follow_invalidation()
         return freed
 
     @override
     def _connector_finished(self, request: Request) -> tuple[bool, dict[str, Any] | None]:
-        report = self.cache_options.report(request, self.restores.hits)
+        report = self.cache_options.report(request, self.restores.state_of(request))
         holds_blocks, params = super()._connector_finished(request)
         return holds_blocks, (params or {}) | report if report else params
 
@@ -204,4 +201,8 @@ class AscendCacheScheduler(SchedulerMixin):
         """It is served to its end, but neither hits nor leaves anything behind."""
         compat.stop_reading_prefix_cache(request)
         self.invalidator.never_cache(request)
-        self.restores.disable(request)
+        self._keep_off_tiers(request)
+
+    def _keep_off_tiers(self, request: Request) -> None:
+        if state := self.restores.state_of(request):
+            state.disable()

@@ -46,7 +46,7 @@ class KnownErasures:
 @dataclass(frozen=True)
 class StorageLink:
     name: str
-    store: StorageBackend
+    storage: StorageBackend
     regions: Sequence[Region]
     health: TierHealth
     metrics: MetricGroup

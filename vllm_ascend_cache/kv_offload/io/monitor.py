@@ -82,7 +82,7 @@ class Monitor:
         link = self._link
         with link.health.timing("check its storage"):
             if link.health.is_down:
-                link.store.maintain()
+                link.storage.maintain()
             self._apply_resets()
             self._read_erasures()
             self._compare_reset_times()
@@ -94,7 +94,7 @@ class Monitor:
             self._name_model()
 
     def _read_erasures(self) -> None:
-        if (stored := self._link.store.erasures()) is not self._stored:
+        if (stored := self._link.storage.erasures()) is not self._stored:
             self._link.erasures.add(stored)
             self._stored = self._passed_on = stored
 
@@ -105,7 +105,7 @@ class Monitor:
             return
         with link.health.counting_failure("record an erasure"):
             if self._stored.merged_with(known) is not self._stored:
-                link.store.add_erasures(known)
+                link.storage.add_erasures(known)
                 self._sweeper.sweep()
             self._passed_on = known
         if known is not self._passed_on:
@@ -116,13 +116,13 @@ class Monitor:
             self._named_at = now
             # Only the `store` command reads it, and a write of a block reports the same fault.
             with suppress(Exception):
-                self._link.store.name_model(self._scope.namespace, self._model_names)
+                self._link.storage.name_model(self._scope.namespace, self._model_names)
 
     def _apply_resets(self) -> None:
         while self._resets:
             (namespace, reset_time), on_confirmed = self._resets[0]
             # Another engine's clock may be ahead of ours.
-            self._link.store.renew_epoch(namespace, max(reset_time, self._reset_time(namespace) + 1))
+            self._link.storage.renew_epoch(namespace, max(reset_time, self._reset_time(namespace) + 1))
             self._resets.popleft()
             self._sweeper.sweep()
             self._link.post(on_confirmed)
@@ -131,11 +131,11 @@ class Monitor:
         namespace, known = self._scope
         stored = self._reset_time(namespace)
         if stored < known:
-            self._link.store.renew_epoch(namespace, known)
+            self._link.storage.renew_epoch(namespace, known)
             self._sweeper.sweep()
         elif stored > known:
             self._scope = Scope(namespace, stored)
             self._link.post(partial(self._on_reset_seen, self._scope))
 
     def _reset_time(self, namespace: bytes) -> int:
-        return reset_time_of(self._link.store.find_epoch(namespace))
+        return reset_time_of(self._link.storage.find_epoch(namespace))

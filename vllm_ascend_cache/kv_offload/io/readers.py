@@ -70,7 +70,7 @@ class Readers:
             if link.health.is_usable and not lookup.is_cancelled:
                 with link.health.timing("look up blocks"):
                     if epoch := self._epoch(scope):
-                        present = link.store.contains([StorageKey(scope.namespace, epoch, key) for key in batch])
+                        present = link.storage.contains([StorageKey(scope.namespace, epoch, key) for key in batch])
                         found.update(key for key, is_there in zip(batch, present, strict=True) if is_there)
             if len(found) == num_found:
                 break
@@ -89,11 +89,11 @@ class Readers:
     def _read_into(self, scope: Scope, lease: Lease) -> bool:
         link = self._link
         started, payload, epoch = link.runtime.now(), link.payload(lease), self._epoch(scope)
-        if not epoch or not link.store.read_into(StorageKey(scope.namespace, epoch, lease.key), payload):
+        if not epoch or not link.storage.read_into(StorageKey(scope.namespace, epoch, lease.key), payload):
             return False
         link.metrics.add(read_bytes=sum(map(len, payload)), read_seconds=link.runtime.now() - started)
         return True
 
     def _epoch(self, scope: Scope) -> bytes | None:
-        epoch = self._link.store.find_epoch(scope.namespace)
+        epoch = self._link.storage.find_epoch(scope.namespace)
         return epoch if epoch and scope.matches(epoch) else None

@@ -32,7 +32,7 @@ class Sweeper:
                     self._sweep()
 
     def _sweep(self) -> None:
-        storage = self._link.store
+        storage = self._link.storage
         staleness = Staleness(storage)
         for entries in storage.scan():
             if self._is_closed:

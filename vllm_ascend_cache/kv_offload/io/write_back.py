@@ -78,31 +78,31 @@ class Writer:
 
     def _maintain(self) -> None:
         with self._link.health.counting_failure("get its storage ready"):
-            if usage := self._link.store.maintain():
+            if usage := self._link.storage.maintain():
                 self._link.metrics.set(used_bytes=usage.num_bytes)
 
     def _write_all(self, job: WriteJob) -> None:
         link, missing, has_written = self._link, dict.fromkeys(job.keys), False
         with link.health.counting_failure("write a block, and drops it"):
             # If a reset follows this, what is written under this epoch is out of reach.
-            epoch = None if link.health.is_down else link.store.epoch(job.scope.namespace)
+            epoch = None if link.health.is_down else link.storage.epoch(job.scope.namespace)
             if epoch and job.scope.matches(epoch):
                 names = [StorageKey(job.scope.namespace, epoch, key) for key in job.keys]
-                for name, is_there in zip(names, link.store.refresh(names), strict=True):
+                for name, is_there in zip(names, link.storage.refresh(names), strict=True):
                     if link.erasures.latest.covers(job.tag):
                         break
                     if not is_there and name.key in job.leases and self._write(name, job.leases[name.key], job.tag):
                         if self._is_erased(name, job.tag):
-                            link.store.remove([name.name])
+                            link.storage.remove([name.name])
                             break
                         has_written = is_there = True
                     if is_there:
                         del missing[name.key]
                         self.num_saved += job.is_new
                 if all(job.priority):
-                    link.store.prioritize(names, *job.priority)
+                    link.storage.prioritize(names, *job.priority)
                 elif has_written and not job.is_new:
-                    link.store.refresh(names)
+                    link.storage.refresh(names)
         self._report_missing(job, missing)
         if has_written:
             self._maintain()
@@ -110,10 +110,10 @@ class Writer:
     def _is_erased(self, name: StorageKey, tag: Tag | None) -> bool:
         """Asked of the storage after the write, since a sweep may have passed by just before it."""
         link = self._link
-        if tag and tag.tenant != NO_SALT and (erasures := link.store.erasures()).covers(tag):
+        if tag and tag.tenant != NO_SALT and (erasures := link.storage.erasures()).covers(tag):
             link.erasures.add(erasures)
             return True
-        return link.store.find_epoch(name.namespace) != name.epoch
+        return link.storage.find_epoch(name.namespace) != name.epoch
 
     def _write(self, name: StorageKey, lease: Lease, tag: Tag | None) -> bool:
         """False if the host no longer has the block."""
@@ -122,7 +122,7 @@ class Writer:
             if not is_held:
                 return False
             started, payload = link.runtime.now(), link.payload(lease)
-            link.store.write(name, payload, tag)
+            link.storage.write(name, payload, tag)
         size = sum(map(len, payload))
         link.metrics.add(written_bytes=size, write_seconds=link.runtime.now() - started)
         self._pay_for(size)

@@ -5,7 +5,6 @@ import secrets
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from operator import attrgetter
 from queue import Empty, SimpleQueue
 
 from vllm_ascend_cache.eviction import RetentionPolicy
@@ -18,8 +17,7 @@ from vllm_ascend_cache.kv_offload.layout import Key, SlotLayout
 from vllm_ascend_cache.kv_offload.region import Region
 from vllm_ascend_cache.kv_offload.scheduler.flush import Flush
 from vllm_ascend_cache.kv_offload.scheduler.host import HOST, HostTier
-from vllm_ascend_cache.kv_offload.scheduler.prefetch import PrefixPrefetch
-from vllm_ascend_cache.kv_offload.scheduler.prefetch_queue import PrefetchQueue
+from vllm_ascend_cache.kv_offload.scheduler.prefetch import Prefetches
 from vllm_ascend_cache.kv_offload.scheduler.secondary import SecondaryTier
 from vllm_ascend_cache.kv_offload.tier_specs import TierSpec
 from vllm_ascend_cache.metrics.group import MetricGroup, PublisherFor
@@ -57,12 +55,6 @@ class TierManager:
         self.timeout = timeout
         self.runtime = runtime
         self.host = HostTier(self.layout, regions[0].num_slots, policy, ledger.host if ledger else None)
-        self.queue = PrefetchQueue(self.host)
-        # An ordered set.
-        self.pending: dict[PrefixPrefetch, None] = {}
-        # By the first hash that they restore.
-        self._leaders: dict[bytes, PrefixPrefetch] = {}
-        self._led_from: dict[PrefixPrefetch, bytes] = {}
         self._completions: SimpleQueue[Completion] = runtime.new_queue()
         self._slot_bytes = self.layout.slot_bytes * len(regions)
         names = [name for name in TIER_METRICS_OF[HOST] if name not in COPY_METRICS]
@@ -70,14 +62,15 @@ class TierManager:
         self.metrics.set(capacity_bytes=self.host.num_slots * self._slot_bytes)
 
         self.secondary: list[SecondaryTier] = []
-        for name, store, capacity, write_rate in specs:
+        for name, storage, capacity, write_rate in specs:
             metrics = MetricGroup(partial(tier_series, name), TIER_METRICS_OF[name], publisher_for)
             metrics.set(up=1, **({"capacity_bytes": capacity} if capacity else {}))
             health = TierHealth(name, metrics, timeout, runtime)
-            link = StorageLink(name, store, regions, health, metrics, runtime, self._completions.put, self.erasures)
+            link = StorageLink(name, storage, regions, health, metrics, runtime, self._completions.put, self.erasures)
             claims = StorageClaims(ledger.storage) if ledger else None
             tier = SecondaryTier(link, self.host, self.scope, [*model_names], write_rate, self._reset_seen, claims)
             self.secondary.append(tier)
+        self.prefetches = Prefetches(self.layout, self.host, self.secondary, timeout, runtime)
         self.flush = Flush(self.host, self.secondary, runtime)
         self._is_closed = False
         # Or the first requests would lose their blocks to the news of a reset that is long past.
@@ -98,23 +91,7 @@ class TierManager:
         self.host.reclaim()
         for tier in self.secondary:
             tier.health.report()
-        for prefetch in sorted(self.pending, key=attrgetter("order")):
-            prefetch.advance()
-
-    def leader_for(self, prefetch: PrefixPrefetch) -> PrefixPrefetch | None:
-        """An earlier prefetch of at least half of the same blocks. If there is none, this one leads from now on."""
-        hashes = prefetch.hashes
-        leader = self._leaders.get(hashes[0])
-        if leader is None:
-            self._leaders[hashes[0]], self._led_from[prefetch] = prefetch, hashes[0]
-            return None
-        # A hash covers all the blocks before it.
-        middle = slice(len(hashes) // 2, len(hashes) // 2 + 1)
-        return leader if leader.order < prefetch.order and leader.hashes[middle] == hashes[middle] else None
-
-    def forget_leader(self, prefetch: PrefixPrefetch) -> None:
-        if prefetch in self._led_from:
-            del self._leaders[self._led_from.pop(prefetch)]
+        self.prefetches.advance()
 
     def write(self, keys: Sequence[Key], is_new: bool, tag: Tag | None, priority: tuple[int, float] = (0, 0)) -> None:
         for tier in self.secondary if keys else ():
@@ -172,7 +149,7 @@ class TierManager:
     def _invalidate(self, scope: Scope) -> None:
         self.scope = scope
         self.generation += 1
-        for prefetch in list(self.pending):
+        for prefetch in list(self.prefetches.pending):
             prefetch.close()
         self.host.clear()
         self.report_usage()

@@ -1,15 +1,14 @@
 """Gathers in the host tier the longest prefix of one request that the tiers hold between them."""
 
 from collections.abc import Callable, Collection, Generator, Iterator, Sequence
-from typing import TYPE_CHECKING
+from operator import attrgetter
 
-from vllm_ascend_cache.kv_offload.layout import Key
-from vllm_ascend_cache.kv_offload.scheduler.host import HostBlock
-from vllm_ascend_cache.kv_offload.scheduler.prefetch_queue import QueueOrder
+from vllm_ascend_cache.kv_offload.io.runtime import Runtime
+from vllm_ascend_cache.kv_offload.layout import Key, SlotLayout
+from vllm_ascend_cache.kv_offload.scheduler.host import HostBlock, HostTier
+from vllm_ascend_cache.kv_offload.scheduler.prefetch_queue import PrefetchQueue, QueueOrder
 from vllm_ascend_cache.kv_offload.scheduler.prefix_search import PrefixSearch
-
-if TYPE_CHECKING:
-    from vllm_ascend_cache.kv_offload.scheduler.manager import TierManager
+from vllm_ascend_cache.kv_offload.scheduler.secondary import SecondaryTier
 
 # A tier's timeout grows by this much for each token that it delivers. A 310P takes about as long to compute one.
 _SECONDS_PER_TOKEN = 1e-3
@@ -19,12 +18,46 @@ _SECONDS_FOR_COPIES = 0.5
 _MAX_LOOKUPS = 8
 
 
+class Prefetches:
+    """What the prefetches of one engine share."""
+
+    def __init__(
+        self, layout: SlotLayout, host: HostTier, secondary: Sequence[SecondaryTier], timeout: float, runtime: Runtime
+    ) -> None:
+        self.layout, self.host, self.secondary, self.timeout, self.runtime = layout, host, secondary, timeout, runtime
+        self.queue = PrefetchQueue(host)
+        # An ordered set.
+        self.pending: dict[PrefixPrefetch, None] = {}
+        # By the first hash that they restore.
+        self._leaders: dict[bytes, PrefixPrefetch] = {}
+        self._led_from: dict[PrefixPrefetch, bytes] = {}
+
+    def advance(self) -> None:
+        for prefetch in sorted(self.pending, key=attrgetter("order")):
+            prefetch.advance()
+
+    def choose_leader(self, prefetch: "PrefixPrefetch") -> "PrefixPrefetch | None":
+        """An earlier prefetch of at least half of the same blocks. If there is none, this one leads from now on."""
+        hashes = prefetch.hashes
+        leader = self._leaders.get(hashes[0])
+        if leader is None:
+            self._leaders[hashes[0]], self._led_from[prefetch] = prefetch, hashes[0]
+            return None
+        # A hash covers all the blocks before it.
+        middle = slice(len(hashes) // 2, len(hashes) // 2 + 1)
+        return leader if leader.order < prefetch.order and leader.hashes[middle] == hashes[middle] else None
+
+    def forget_leader(self, prefetch: "PrefixPrefetch") -> None:
+        if prefetch in self._led_from:
+            del self._leaders[self._led_from.pop(prefetch)]
+
+
 class PrefixPrefetch:
     """It runs a little in each call of `advance`. A call takes constant time unless something has changed for it."""
 
     def __init__(
         self,
-        tiers: "TierManager",
+        tiers: Prefetches,
         order: QueueOrder,
         use: Callable[[Sequence[HostBlock]], None],
         skipped: Collection[str],
@@ -59,7 +92,7 @@ class PrefixPrefetch:
         self.hashes, self.num_known, leader = hashes, 0, None
         if not self._has_started:
             self._has_started, self._num_promised = True, num_promised
-            leader = self._tiers.leader_for(self)
+            leader = self._tiers.choose_leader(self)
         if leader and (leader.is_pending or leader.held):
             self.is_pending, self._leader, leader._followers[self] = True, leader, None
         else:

@@ -40,7 +40,7 @@ class RequestTierState:
         self._needs_tiers = publishes or options.has_priority
         self._skipped = set(filter(options.skips, tiers.names))
         # The tokens that each tier gave it before it first ran.
-        self.hits: dict[str, int] = {}
+        self.hits = dict.fromkeys(tiers.names, 0)
         # The same for its load in flight.
         self.loaded_tokens: dict[str, int] = {}
         self._has_been_admitted = False
@@ -111,7 +111,7 @@ class RequestTierState:
 
     def compute_instead(self) -> None:
         """Restore nothing, until it has been admitted."""
-        self._must_compute, self.hits = True, {}
+        self._must_compute, self.hits = True, dict.fromkeys(self.hits, 0)
         self._end_prefetch()
 
     def restore(self, hashes: Sequence[bytes], num_promised: int = 0) -> bool:
@@ -120,7 +120,7 @@ class RequestTierState:
             self._end_prefetch()
             return True
         if self._prefetch is None:
-            self._prefetch = PrefixPrefetch(self._tiers, self.order, self._use, self._skipped)
+            self._prefetch = PrefixPrefetch(self._tiers.prefetches, self.order, self._use, self._skipped)
         prefetch = self._prefetch
         if len(hashes) != len(prefetch.hashes) or hashes[0] != prefetch.hashes[0]:
             self._num_queried = len(hashes) * self._tiers.layout.block_size
@@ -144,7 +144,7 @@ class RequestTierState:
         if self._prefetch:
             self._tiers.count(self._num_queried, self.loaded_tokens)
             self._tiers.report_usage()
-            self.hits = self.hits if self._has_been_admitted else self.loaded_tokens
+            self.hits |= {} if self._has_been_admitted else self.loaded_tokens
         self._must_compute, self._has_been_admitted, self._skipped = False, True, set()
         self._end_prefetch()
 

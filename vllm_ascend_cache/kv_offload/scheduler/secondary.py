@@ -29,7 +29,7 @@ class SecondaryTier:
         self.name = link.name
         self.metrics = link.metrics
         self.health = link.health
-        self.storage = link.store
+        self.storage = link.storage
         self.num_reads = 0
         self.num_pending_resets = 0
         # The storage has been asked for its last reset, and has answered or failed.

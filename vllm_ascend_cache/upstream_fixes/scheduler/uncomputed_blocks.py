@@ -23,7 +23,8 @@ class Fix(SchedulerMixin):
                 block.block_id
                 for group in manager.coordinator.single_type_managers
                 for block in group.req_to_blocks.get(request.request_id, [])[num_computed // group.block_size :]
-                if block.block_hash is not None and compat.is_hashed_beyond(block, num_computed)
+                # From 0.30 on, a block's hash can cover just its start, which has been computed.
+                if block.block_hash and (compat.is_before("0.30") or (block.block_hash_num_tokens or 0) > num_computed)
             }
         )
         super()._preempt_request(request, *args, **kwargs)
