@@ -203,7 +203,7 @@ class TierProbe(Probe):
     def tier_state(self):
         """Requests, pinned slots and whether blocks are being written."""
         side = self._scheduler_side()
-        return len(side.requests), side.tiers.host.num_pinned_slots, side.tiers.is_writing
+        return len(side.states), side.tiers.host.num_pinned_slots, side.tiers.is_writing
 
     def num_erasures(self):
         return len(self._scheduler_side().tiers.erasures.latest.times)
