@@ -17,7 +17,7 @@ from unittest import mock
 
 import psutil
 
-from vllm_ascend_cache.storage.disk import upkeep as disk_upkeep
+from vllm_ascend_cache.storage.disk import upkeep
 from vllm_ascend_cache.storage.disk.store import DiskStore
 from vllm_ascend_cache.storage.format import StorageKey
 
@@ -49,7 +49,7 @@ def main() -> None:
             filled, index, before = count, store.root / "index.sqlite", psutil.Process().memory_info().rss
             index.unlink(missing_ok=True)
             rebuild, opening = seconds_to_open(directory), seconds_to_open(directory)
-            with mock.patch.object(disk_upkeep, "boot_id", return_value="a later one"):
+            with mock.patch.object(upkeep, "boot_id", return_value="a later one"):
                 rebooted = seconds_to_open(directory)
             assert store.maintain().num_entries > count
             tracemalloc.start()

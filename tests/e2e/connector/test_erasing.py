@@ -26,7 +26,7 @@ def start(runtime, disk):
 
 @pytest.fixture
 def erase(runtime, disk):
-    """It leaves the entries, as it would those of the first release."""
+    """It leaves the entries, as it would untagged ones."""
 
     def erase(salt):
         erase_tenants(disk, [tenant_of(salt)])

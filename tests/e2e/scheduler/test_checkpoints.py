@@ -120,7 +120,7 @@ def test_the_states_that_chunks_and_answers_pass_push_out_nothing(policy):
     assert rig.serve(long + [SAMPLED_TOKEN] * (8 * BLOCK)) == 20 * BLOCK
 
 
-def test_a_pool_with_room_keeps_passing_states_and_a_hit_promotes_one():
+def test_a_pool_with_room_keeps_transient_states_and_a_hit_promotes_one():
     rig, long = CheckedRig(60, layout="hybrid", max_num_batched_tokens=BLOCK), prompt(8)
     rig.serve(long)
     assert rig.serve(long[: 3 * BLOCK] + prompt(1)) == 3 * BLOCK
@@ -129,7 +129,7 @@ def test_a_pool_with_room_keeps_passing_states_and_a_hit_promotes_one():
     assert rig.serve(long[: 5 * BLOCK] + prompt(1)) == 3 * BLOCK
 
 
-def test_passing_states_push_nothing_out_of_the_host(disk):
+def test_transient_states_push_nothing_out_of_the_host(disk):
     engine = SimulatedEngine(disk[1], 100, 40, layout="hybrid", max_num_batched_tokens=BLOCK)
     older, long = prompt(4), prompt(16)
     for tokens in (older, long):
