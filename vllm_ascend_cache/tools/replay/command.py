@@ -4,32 +4,25 @@ import argparse
 import importlib.util
 import math
 import os
-import resource
 import sys
 from pathlib import Path
 
 import msgspec
-import psutil
 
-from vllm_ascend_cache.common import host_memory
 from vllm_ascend_cache.tools.json_lines import name_of
 from vllm_ascend_cache.tools.replay import Refusal
 from vllm_ascend_cache.tools.replay.inputs import read_inputs
+from vllm_ascend_cache.tools.replay.memory import MemoryLimit
 from vllm_ascend_cache.tools.replay.model import ASSUMED_TFLOPS, ModelCost, model_cost
 from vllm_ascend_cache.tools.replay.reader import Trace
 from vllm_ascend_cache.tools.replay.report import PLOT_SUFFIXES, Result, as_table, plot
 from vllm_ascend_cache.tools.replay.sweep import NUM_DEFAULT_SIZES, STAGING_GIB, measure
 
 MAX_SIZES = 64
-_SHARE_OF_FREE_RAM = 0.9
 _OUT_OF_MEMORY = "out of memory; replay a part of the trace, or fewer replicas and smaller sizes, or allow more RAM"
 
 
 def run(args: argparse.Namespace) -> int:
-    # Past this limit an allocation raises MemoryError. Without it, Linux would kill the process without a word.
-    soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
-    most = psutil.Process().memory_info().data + int(_SHARE_OF_FREE_RAM * max(0, host_memory.available()[0]))
-    resource.setrlimit(resource.RLIMIT_DATA, (most if soft == resource.RLIM_INFINITY else min(most, soft), hard))
     try:
         _run(args)
         return 0
@@ -38,8 +31,6 @@ def run(args: argparse.Namespace) -> int:
     except MemoryError:
         # It is printed below, when the error has let go of the trace.
         cause = _OUT_OF_MEMORY
-    finally:
-        resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
     _tell("error", cause)
     return 2
 
@@ -47,10 +38,11 @@ def run(args: argparse.Namespace) -> int:
 def _run(args: argparse.Namespace) -> None:
     _check(args)
     cost = model_cost(args.model) if args.model is not None else None
-    trace, notes, warnings = read_inputs(args.traces, args.block_size, args.model)
-    for warning in warnings:
-        _tell("warning", warning)
-    results = measure(args, trace, cost)
+    with MemoryLimit() as limit:
+        trace, notes, warnings = read_inputs(args.traces, args.block_size, args.model, limit.lifted)
+        for warning in warnings:
+            _tell("warning", warning)
+        results = measure(args, trace, cost)
     if args.json:
         print(msgspec.json.format(msgspec.json.encode(results)).decode())
     else:

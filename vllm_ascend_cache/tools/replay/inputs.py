@@ -2,10 +2,8 @@
 
 import itertools
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, NamedTuple
 
 from tqdm import tqdm
@@ -15,7 +13,7 @@ from vllm_ascend_cache.tools.json_lines import MAX_TEXT_LENGTH, TraceError, name
 from vllm_ascend_cache.tools.replay import Refusal
 from vllm_ascend_cache.tools.replay.model import BLOCK_STEP
 from vllm_ascend_cache.tools.replay.reader import Trace, TraceReader
-from vllm_ascend_cache.tools.replay.tokenizing import LogTokenizer
+from vllm_ascend_cache.tools.replay.tokenizing import LogTokenizer, load_tokenizer
 from vllm_ascend_cache.tools.request_log import is_request
 
 if TYPE_CHECKING:
@@ -30,11 +28,21 @@ class Inputs(NamedTuple):
     warnings: list[str]
 
 
-def read_inputs(paths: Sequence[str], block_size: int | None, model: str | None) -> Inputs:
-    """Raises Refusal."""
+def read_inputs(
+    paths: Sequence[str],
+    block_size: int | None,
+    model: str | None,
+    loading: Callable[[], AbstractContextManager[None]] = nullcontext,
+) -> Inputs:
+    """A tokenizer, if one is needed, is loaded within `loading`. Raises Refusal."""
+
+    def load() -> "PreTrainedTokenizerBase":
+        with loading():
+            return load_tokenizer(model)
+
     _check_files(paths)
     reader = TraceReader(block_size)
-    tokenizer = LogTokenizer(partial(_load_tokenizer, model), block_size or BLOCK_STEP)
+    tokenizer = LogTokenizer(load, block_size or BLOCK_STEP)
     # The first file of each kind, by whether it is a request log.
     kinds: dict[bool, str] = {}
     for path in paths:
@@ -86,32 +94,3 @@ def _naming(name: str) -> Iterator[None]:
         raise Refusal(f"{error.source or name}: {error}") from None
     except OSError as error:
         raise Refusal(f"{name}: {error.strerror}") from None
-
-
-def _load_tokenizer(model: str | None) -> "PreTrainedTokenizerBase":
-    if model is None:
-        raise TraceError("a request log with text needs --model, for its tokenizer")
-    path = Path(model).expanduser()
-    place = str(path.parent if path.is_file() else path) if path.exists() else model
-    # Transformers imports torch, which would load torch_npu, and that fails where there is no driver.
-    os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
-    try:
-        import jinja2  # noqa: F401
-        from transformers import AutoTokenizer, PretrainedConfig
-    except ImportError:
-        raise Refusal("a request log with text needs `pip install transformers jinja2`") from None
-    try:
-        # The model's own class of configuration would import its modelling libraries, such as torchvision.
-        model_type = PretrainedConfig.get_config_dict(place)[0].get("model_type", "")
-        config = PretrainedConfig(model_type=model_type, name_or_path=place)
-        tokenizer = AutoTokenizer.from_pretrained(place, config=config, trust_remote_code=False)
-    except MemoryError:
-        raise
-    except Exception as error:  # Each kind of tokenizer, and each release of the hub's client, raises its own.
-        cause = str(error).strip().partition("\n")[0]
-        raise Refusal(f"--model {model}: its tokenizer cannot be loaded: {cause}") from None
-    # From a config.json alone, Transformers builds a tokenizer that knows no word.
-    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
-        raise Refusal(f"--model {model}: it has no tokenizer files")
-    return tokenizer

@@ -2,16 +2,19 @@
 
 import gzip
 import json
+import mmap
+import os
 import resource
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from tests.ut.tools.replay.test_command import results
 from vllm_ascend_cache.common import host_memory
 from vllm_ascend_cache.tools.main import main
-from vllm_ascend_cache.tools.replay import sweep
+from vllm_ascend_cache.tools.replay import command, sweep
 
 
 @pytest.fixture
@@ -141,3 +144,47 @@ def test_bad_input_names_its_cause(capsys, sized, args, cause):
     printed = capsys.readouterr()
     assert cause.format(**names) in printed.err
     assert printed.out == ""
+
+
+class Tokenizer:
+    """Reserves far more memory than it touches, as the thread pools of torch and OpenBLAS do."""
+
+    added_tokens_decoder = ()
+
+    def __init__(self, place, config=None, trust_remote_code=False):
+        assert config is None, "Transformers picks the tokenizer by the model's own class of configuration"
+        self.reserved = mmap.mmap(-1, 512 << 20, mmap.MAP_PRIVATE)
+
+    def __len__(self):
+        return 256
+
+    def encode(self, text, **_):
+        return list(text.encode())
+
+
+@pytest.fixture
+def text_log(monkeypatch, tmp_path, model):
+    transformers = SimpleNamespace(AutoTokenizer=SimpleNamespace(from_pretrained=Tokenizer), PretrainedConfig=None)
+    monkeypatch.setitem(sys.modules, "transformers", transformers)
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    monkeypatch.setattr(host_memory, "available", lambda: (64 << 20, ""))
+    return [save(tmp_path / "log", *[{"prompt": "a" * 200}] * 2), "--model", model, "--blocks", "4"]
+
+
+def test_memory_that_a_tokenizer_only_reserves_does_not_count(capsys, text_log):
+    limits = resource.getrlimit(resource.RLIMIT_DATA)
+    assert results(capsys, *text_log)[0]["hit_tokens"] == 128
+    assert resource.getrlimit(resource.RLIMIT_DATA) == limits
+
+
+def test_memory_is_limited_again_once_the_tokenizer_is_loaded(capsys, monkeypatch, text_log):
+    monkeypatch.setattr(sweep, "replay_deployment", keep_growing)
+    assert main(["replay", *text_log]) == 2
+    assert "error: out of memory" in capsys.readouterr().err
+
+
+def test_plot_is_drawn_without_the_memory_limit(monkeypatch, sized, tmp_path):
+    limits = []
+    monkeypatch.setattr(command, "plot", lambda *_: limits.append(resource.getrlimit(resource.RLIMIT_DATA)))
+    assert main(["replay", *sized, "--plot", str(tmp_path / "plot.png")]) == 0
+    assert limits == [resource.getrlimit(resource.RLIMIT_DATA)]
