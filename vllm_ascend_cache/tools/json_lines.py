@@ -50,14 +50,13 @@ def read_lines(file: io.BufferedReader) -> Iterator[Line]:
     # A stray byte in a field that we ignore is harmless. In one that we read, it fails to parse.
     for number, line in _lines(file, MAX_LINE_LENGTH, "replace"):
         text_length += len(line)
-        content = _content(number, line, MAX_LINE_LENGTH)
         if number > MAX_LINES or text_length > MAX_TEXT_LENGTH:
             raise TraceError(
                 f"line {number}: over the limit of {MAX_LINES:,} lines or {MAX_TEXT_LENGTH >> 30} GiB;"
                 " use a part of the file"
             )
-        if content:
-            yield number, _parse(number, content)
+        if (fields := _parse(number, line, MAX_LINE_LENGTH)) is not None:
+            yield number, fields
 
 
 def read_past_errors(file: io.BufferedReader, max_length: int) -> Iterator[tuple[int, dict[str, object] | TraceError]]:
@@ -67,11 +66,8 @@ def read_past_errors(file: io.BufferedReader, max_length: int) -> Iterator[tuple
     """
     for number, line in _lines(file, max_length, "surrogateescape"):
         try:
-            content = _content(number, line, max_length)
-            if _STRAY_BYTE.search(content):
-                raise TraceError(f"line {number}: it is not UTF-8; save the file as UTF-8")
-            if content:
-                yield number, _parse(number, content)
+            if (fields := _parse(number, line, max_length)) is not None:
+                yield number, fields
         except TraceError as error:
             yield number, error
 
@@ -105,15 +101,15 @@ def _lines(file: io.BufferedReader, max_length: int, errors: str) -> Iterator[tu
         raise TraceError(f"line {number + 1}: the gzip data is damaged or cut short ({error})") from None
 
 
-def _content(number: int, line: str, max_length: int) -> str:
-    """Empty for a blank line."""
+def _parse(number: int, line: str, max_length: int) -> dict[str, object] | None:
+    """None for a blank line."""
     if len(line) > max_length:
         raise TraceError(f"line {number}: over the limit of {max_length >> 20} MiB for one request")
     # Files that were joined with `cat` keep each one's byte order mark.
-    return line.lstrip("\ufeff").rstrip()
-
-
-def _parse(number: int, line: str) -> dict[str, object]:
+    if not (line := line.lstrip("\ufeff").rstrip()):
+        return None
+    if not line.isascii() and _STRAY_BYTE.search(line):
+        raise TraceError(f"line {number}: it is not UTF-8; save the file as UTF-8")
     if line.lstrip().startswith("[") or line.lstrip() == "{":
         raise TraceError(f"line {number}: expected one JSON object on each line; `jq -c '.[]'` converts a JSON array")
     if line.lstrip().startswith(("#", "//", "```")):

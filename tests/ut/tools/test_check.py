@@ -167,3 +167,17 @@ def test_a_server_that_cannot_be_tested_is_not_a_wrong_block(server, capsys):
     server.stop()
     assert main(["check", server.url]) == 2
     assert "cannot connect" in capsys.readouterr().err
+
+
+def test_a_request_that_fails_among_others_ends_the_run_with_one_message(server, capsys, caplog):
+    model, seeds = Model(), Counter()
+
+    def answer(body):
+        # Each seed is asked for alone, and then in a batch.
+        seeds[body["seed"]] += 1
+        return refusal(500, "the engine died") if body["seed"] == 1 and seeds[1] == 2 else model(body)
+
+    server.answer = answer
+    assert main(["check", server.url]) == 2
+    assert capsys.readouterr().err == "vllm-ascend-cache check: a test request failed: HTTP 500: the engine died\n"
+    assert not caplog.records

@@ -1,4 +1,4 @@
-"""Asks the server for logprobs, and measures how far two answers are apart."""
+"""Asks the server for logprobs, measures how far two answers are apart, and says how far is too far."""
 
 import math
 import secrets
@@ -16,6 +16,9 @@ _NUM_LOGPROBS = 20
 # What vLLM reports for a token that cannot be drawn. It also stands for NaN.
 _LOWEST = -9999.0
 _NOT_EMPTY = msgspec.Meta(min_length=1)
+# About one step of a float16 logit. Two cold runs can agree to the bit, where a hit still rounds in another way.
+_LEAST_NOISE = 0.01
+_MARGIN = 3
 
 Logprobs = dict[str, float]
 
@@ -32,6 +35,26 @@ class Answer(NamedTuple):
     # The tokens that each of the server's caches gave. Empty if it does not say.
     hits: dict[str, int]
     seconds: float
+
+
+class Scale(NamedTuple):
+    """Tells rounding noise from a wrong block. Both are differences in logprob, measured on the model under test."""
+
+    # Between cold runs of one prompt, in different batches.
+    noise: float
+    # The least that wrong tokens in one part of the prompt made.
+    wrong_block: float
+
+    @property
+    def limit(self) -> float:
+        """Half-way between the two on a logarithmic scale, but always well above the noise."""
+        noise = max(self.noise, _LEAST_NOISE)
+        return max(_MARGIN * noise, math.sqrt(noise * self.wrong_block))
+
+    @property
+    def can_tell(self) -> bool:
+        """Whether a wrong block would be well above the limit."""
+        return self.wrong_block >= 2 * self.limit
 
 
 def new_salt() -> str:

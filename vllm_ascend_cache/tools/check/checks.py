@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 from vllm_ascend_cache.request_options import CACHES, DEVICE
 from vllm_ascend_cache.tools.check import prompts
-from vllm_ascend_cache.tools.check.answers import Answer, Asker, difference, new_salt, num_shared_positions
-from vllm_ascend_cache.tools.check.scale import Scale
+from vllm_ascend_cache.tools.check.answers import Answer, Asker, Scale, difference, new_salt, num_shared_positions
 from vllm_ascend_cache.tools.client import RequestError
 from vllm_ascend_cache.tools.finding import Finding, Status
 
@@ -49,17 +48,15 @@ async def run_checks(asker: Asker, max_model_len: int | None, wait: float) -> As
     crowd = await asyncio.gather(
         *(_seeded(asker, seed) for seed in seeds),
         *(asker.cold(subject.tokens) for _ in range(_NUM_COLD_RUNS_IN_A_CROWD)),
-        return_exceptions=True,
     )
-    answers = list(map(_answer_or_raise, crowd))
-    yield _judge_seeds(alone, answers[:_NUM_SEEDS])
+    yield _judge_seeds(alone, crowd[:_NUM_SEEDS])
     if not subject.num_cached:
         yield _no_hit(subject)
         return
 
     changed = [await asker.cold(one) for one in prompts.with_wrong_parts(subject.tokens, subject.num_cached)]
     scale = Scale(
-        noise=max(difference(subject.cold, one) for one in answers[_NUM_SEEDS:]),
+        noise=max(difference(subject.cold, one) for one in crowd[_NUM_SEEDS:]),
         wrong_block=min(difference(subject.cold, one) for one in changed),
     )
     yield _describe_cold(subject, scale, changed)
@@ -73,12 +70,6 @@ async def run_checks(asker: Asker, max_model_len: int | None, wait: float) -> As
             yield Result(Finding(cache, "failed", f"A request for cached blocks failed: {error}", _REPORT), {})
         else:
             yield _judge_restores(subject, scale, cache, restores)
-
-
-def _answer_or_raise(outcome: Answer | BaseException) -> Answer:
-    if isinstance(outcome, BaseException):
-        raise outcome
-    return outcome
 
 
 async def _seeded(asker: Asker, seed: int) -> Answer:

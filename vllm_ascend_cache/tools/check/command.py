@@ -5,7 +5,6 @@ import asyncio
 import json
 import sys
 import time
-from collections.abc import AsyncIterator
 from contextlib import aclosing
 
 from vllm_ascend_cache import __version__
@@ -17,16 +16,9 @@ from vllm_ascend_cache.tools.finding import Finding
 
 def run(args: argparse.Namespace) -> int:
     results: list[Result] = []
-
-    async def collect() -> None:
-        async for result in _results(args):
-            results.append(result)
-            if not args.json:
-                print(result.finding.text(), flush=True)
-
     started, problem = time.monotonic(), None
     try:
-        asyncio.run(collect())
+        asyncio.run(_collect(args, results))
     except ServerError as error:
         problem = str(error)
     except RequestError as error:
@@ -46,7 +38,12 @@ def run(args: argparse.Namespace) -> int:
     return status
 
 
-async def _results(args: argparse.Namespace) -> AsyncIterator[Result]:
+async def _collect(args: argparse.Namespace, results: list[Result]) -> None:
+    def report(result: Result) -> None:
+        results.append(result)
+        if not args.json:
+            print(result.finding.text(), flush=True)
+
     async with aclosing(Client(args.url, args.timeout, args.data_parallel_rank)) as client:
         served, vllm = await client.model(args.model), await client.version()
         model, max_model_len = served.id, served.max_model_len
@@ -55,6 +52,6 @@ async def _results(args: argparse.Namespace) -> AsyncIterator[Result]:
             f"engine {args.data_parallel_rank}.\nChecked by vllm-ascend-cache {__version__}."
         )
         figures = dict(model=model, max_model_len=max_model_len, vllm_version=vllm, command_version=__version__)
-        yield Result(Finding("server", "ok", detail), figures)
+        report(Result(Finding("server", "ok", detail), figures))
         async for result in run_checks(Asker(client, model), max_model_len, args.wait):
-            yield result
+            report(result)

@@ -3,7 +3,6 @@
 import argparse
 import time
 from collections import Counter
-from collections.abc import Callable
 
 from vllm_ascend_cache.common.sizes import gib
 from vllm_ascend_cache.storage import erasing
@@ -37,32 +36,28 @@ class _Selection:
         if self.is_everything:
             counts["entries"], counts["bytes"] = store.usage() if self._args.dry_run else store.clear()
             return counts
-        is_chosen = self._test(counts)
+        # After the announcement, engines write new entries for the same salt or model. Those stay.
+        staleness = erasing.Staleness(store) if self._args.stale or self._is_announced else None
         for entries in scan(store, with_times=self._used_before is not None):
-            chosen = list(filter(is_chosen, entries))
+            matching = (entry for entry in entries if self._matches(entry, counts))
+            chosen = list(matching if staleness is None else filter(staleness.is_stale, matching))
             if not self._args.dry_run:
                 store.remove([entry.name for entry in chosen])
             counts.update(entries=len(chosen), bytes=sum(entry.num_bytes for entry in chosen))
         return counts
 
-    def _test(self, counts: Counter[str]) -> Callable[[Entry], bool]:
-        # After the announcement, engines write new entries for the same salt or model. Those stay.
-        staleness = erasing.Staleness(self._store) if self._args.stale or self._is_announced else None
-
-        def is_chosen(entry: Entry) -> bool:
-            tag = entry.header and entry.header.tag
-            if self._tenants and not (tag and tag.tenant in self._tenants):
-                counts["unattributed"] += not tag
+    def _matches(self, entry: Entry, counts: Counter[str]) -> bool:
+        tag = entry.header and entry.header.tag
+        if self._tenants and not (tag and tag.tenant in self._tenants):
+            counts["unattributed"] += not tag
+            return False
+        if self._namespaces and not (entry.header and entry.header.identity.namespace in self._namespaces):
+            return False
+        if self._used_before is not None:
+            counts["age_unknown"] += entry.last_used is None
+            if entry.last_used is None or entry.last_used >= self._used_before:
                 return False
-            if self._namespaces and not (entry.header and entry.header.identity.namespace in self._namespaces):
-                return False
-            if self._used_before is not None:
-                counts["age_unknown"] += entry.last_used is None
-                if entry.last_used is None or entry.last_used >= self._used_before:
-                    return False
-            return not (self._args.untagged and tag) and (staleness is None or staleness.is_stale(entry))
-
-        return is_chosen
+        return not (self._args.untagged and tag)
 
 
 def run(store: StorageBackend, args: argparse.Namespace) -> tuple[dict[str, object], str]:

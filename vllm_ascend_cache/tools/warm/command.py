@@ -13,14 +13,23 @@ from contextlib import aclosing
 
 from tqdm import tqdm
 
+from vllm_ascend_cache.request_options import DEVICE
 from vllm_ascend_cache.tools.client import Client, RequestError, ServerError
 from vllm_ascend_cache.tools.json_lines import TraceError, name_of, open_input, read_past_errors
-from vllm_ascend_cache.tools.request_log import read_request
-from vllm_ascend_cache.tools.warm.bodies import options_of, warming_bodies
+from vllm_ascend_cache.tools.request_log import COMPLETIONS, read_request
 from vllm_ascend_cache.tools.warm.summary import Summary
 
 # A request can hold images.
 MAX_LINE_LENGTH = 64 << 20
+# None of these changes the prompt's tokens.
+_DROPPED = {
+    # These ask for more output, or for output in another form.
+    *("max_completion_tokens", "min_tokens", "n", "best_of", "use_beam_search", "stream", "stream_options"),
+    # Logprobs of the prompt make the server compute it again, even if it is cached.
+    *("echo", "prompt_logprobs", "logprobs", "top_logprobs", "logprob_token_ids"),
+    # These belong to the request that was logged.
+    *("request_id", "kv_transfer_params", "ec_transfer_params"),
+}
 
 
 def run(args: argparse.Namespace) -> int:
@@ -101,10 +110,20 @@ class _Run:
         if isinstance(fields, TraceError):
             raise fields
         request = read_request(number, fields)
-        if options_of(request).get("cache_store") == 0:
+        options = request.body.get("vllm_xargs") or {}
+        if not isinstance(options, dict):
+            raise TraceError("`vllm_xargs` must be a JSON object")
+        if options.get("cache_store") == 0:
             self._summary.skipped_lines += 1
             return
-        model = self._args.model or request.body.get("model") or default_model
-        for body in warming_bodies(request, model, self._options):
-            self._summary.add_reply(await client.generate(request.path, body))
+        body = {name: value for name, value in request.body.items() if name not in _DROPPED}
+        body["model"] = self._args.model or body.get("model") or default_model
+        # The device is the nearest, so this skips no cache, and makes the server say what each one gave.
+        body.update(max_tokens=1, vllm_xargs={**options, **self._options, "cache_from": DEVICE})
+        bodies, prompt = [body], body.get("prompt")
+        if request.path == COMPLETIONS and isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
+            # A server reports the hits of only one prompt.
+            bodies = [body | {"prompt": one} for one in prompt]
+        for one in bodies:
+            self._summary.add_reply(await client.generate(request.path, one))
         self._summary.warmed_lines += 1

@@ -6,8 +6,7 @@ from rigs.traffic import generate
 from vllm_ascend_cache.tools.replay.caches import tiers
 from vllm_ascend_cache.tools.replay.caches.block_cache import Shape
 from vllm_ascend_cache.tools.replay.caches.dense import replay
-from vllm_ascend_cache.tools.replay.caches.deployment import Deployment, replay_deployment, replay_optimal
-from vllm_ascend_cache.tools.replay.caches.routing import Router
+from vllm_ascend_cache.tools.replay.caches.deployment import Deployment, Router, replay_deployment, replay_optimal
 from vllm_ascend_cache.tools.replay.reader import Trace
 
 DENSE, HYBRID = Shape(2), Shape(2, 3)

@@ -1,6 +1,7 @@
 """Runs a trace through a whole set-up: a router, each replica's device and host tier, and the disk that they share."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -8,9 +9,13 @@ from vllm_ascend_cache.eviction import RetentionPolicy
 from vllm_ascend_cache.tools.replay.caches.block_cache import Shape, num_leading
 from vllm_ascend_cache.tools.replay.caches.dense import DensePool, replay
 from vllm_ascend_cache.tools.replay.caches.hybrid import HybridPool, States
-from vllm_ascend_cache.tools.replay.caches.routing import Router
 from vllm_ascend_cache.tools.replay.caches.tiers import Disk, Restored, Tiers
 from vllm_ascend_cache.tools.replay.reader import Trace
+
+# A shorter match, such as a system prompt that all share, would draw every request to one replica.
+_LEAST_SHARE_OF_PROMPT = 1 / 3
+_MOST_SHARES_OF_LOAD = 1.5
+_RECENT_REQUESTS_PER_REPLICA = 32
 
 
 class Deployment(NamedTuple):
@@ -66,6 +71,35 @@ def _prompts(trace: Trace, shape: Shape) -> Iterator[Sequence[int]]:
         else:
             ends = range(size, len(prompt) * trace.block_size + 1, size)
             yield [hash((prompt[(end - 1) // trace.block_size], end)) for end in ends]
+
+
+class Router:
+    """Replay has no clock, so a replica's load is its share of the recent requests."""
+
+    def __init__(self, route: str, num_replicas: int) -> None:
+        self._is_by_prefix = route == "prefix" and num_replicas > 1
+        self._recent: deque[int] = deque()
+        self._loads = [0] * num_replicas
+        self._turn = 0
+
+    def choose(self, num_blocks: int, num_held_by: Callable[[int], int]) -> int:
+        """`num_held_by` gives how many of the prompt's leading blocks a replica holds."""
+        replicas = range(len(self._loads))
+        chosen, self._turn = self._turn, (self._turn + 1) % len(replicas)
+        if not self._is_by_prefix:
+            return chosen
+
+        load_of, matches = self._loads.__getitem__, list(map(num_held_by, replicas))
+        chosen = max(replicas, key=lambda replica: (matches[replica], -load_of(replica)))
+        is_overloaded = load_of(chosen) > _MOST_SHARES_OF_LOAD * _RECENT_REQUESTS_PER_REPLICA
+        if is_overloaded or matches[chosen] < _LEAST_SHARE_OF_PROMPT * num_blocks:
+            chosen = min(replicas, key=load_of)
+
+        self._recent.append(chosen)
+        self._loads[chosen] += 1
+        if len(self._recent) > _RECENT_REQUESTS_PER_REPLICA * len(replicas):
+            self._loads[self._recent.popleft()] -= 1
+        return chosen
 
 
 class _Replica:
