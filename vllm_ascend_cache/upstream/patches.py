@@ -27,7 +27,7 @@ class TargetGone(RuntimeError):
 
 def replace(owner: object, name: str, value: object) -> Any:
     """Set an attribute that `owner` has already, for good. Returns what it was."""
-    original = target(owner, name)
+    original = _target(owner, name)
     setattr(owner, name, value)
     return original
 
@@ -52,7 +52,7 @@ def all_overridden(owner: object, values: Mapping[str, object]) -> Iterator[None
 
 def wrap(owner: object, name: str, wrapper: Callable[[Function], Function]) -> None:
     """Replace a function by `wrapper(function)`. A second call with the same wrapper does nothing."""
-    original = target(owner, name)
+    original = _target(owner, name)
     if wrapper not in (wrappers := getattr(original, _WRAPPERS, ())):
         wrapped = functools.wraps(original)(wrapper(original))
         setattr(wrapped, _WRAPPERS, (*wrappers, wrapper))
@@ -60,7 +60,7 @@ def wrap(owner: object, name: str, wrapper: Callable[[Function], Function]) -> N
 
 
 def is_wrapped(owner: object, name: str) -> bool:
-    return hasattr(target(owner, name), _WRAPPERS)
+    return hasattr(_target(owner, name), _WRAPPERS)
 
 
 def checked(cls: Class) -> Class:
@@ -90,7 +90,7 @@ def recast(instance: object, cls: type) -> None:
     instance.__class__ = cls
 
 
-def target(owner: object, name: str) -> Any:
+def _target(owner: object, name: str) -> Any:
     try:
         return getattr(owner, name)
     except AttributeError:

@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 from vllm import SamplingParams
-from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.input_processor import InputProcessor
 
 from vllm_ascend_cache import request_options
@@ -19,18 +18,11 @@ stores: ContextVar[bool] = ContextVar("stores", default=True)
 def install() -> None:
     patches.wrap(compat.offline_mixin(), "_render_and_add_requests", _for_each_prompt)
     patches.wrap(InputProcessor, "process_inputs", _for_a_raw_prompt)
-    patches.wrap(AsyncLLM, "__init__", _patching_the_server)
 
 
-def _patching_the_server(init: Function) -> Function:
-    """`LLM` has no need to import the HTTP server, so this waits until a server builds its engine."""
-
-    def patching_init(*args: object, **kwargs: object) -> None:
-        patches.wrap(compat.chat_renderer(), "preprocess_chat", _for_an_http_request)
-        patches.wrap(compat.tokens_server().ServingTokens, "serve_tokens", _for_an_http_request)
-        init(*args, **kwargs)
-
-    return patching_init
+def install_in_server() -> None:
+    patches.wrap(compat.chat_renderer(), "preprocess_chat", _for_an_http_request)
+    patches.wrap(compat.tokens_server().ServingTokens, "serve_tokens", _for_an_http_request)
 
 
 @contextmanager

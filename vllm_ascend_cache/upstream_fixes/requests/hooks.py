@@ -9,7 +9,7 @@ from vllm.config import VllmConfig
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.input_processor import InputProcessor
 
-from vllm_ascend_cache.upstream import patches
+from vllm_ascend_cache.upstream.patches import Function, wrap
 from vllm_ascend_cache.upstream_fixes.requests.refusal import as_refusals
 
 Params = SamplingParams | PoolingParams
@@ -19,40 +19,37 @@ Prompt = Mapping[str, Any]
 
 @cache
 def before_options(check: Callable[[Params, InputProcessor], None]) -> None:
-    def validate_params(processor: InputProcessor, params: Params, *args: object, **kwargs: object) -> object:
+    def validate(stock: Function, processor: InputProcessor, params: Params, *args: object, **kwargs: object) -> object:
         check(params, processor)
         with as_refusals():
-            return validate(processor, params, *args, **kwargs)
+            return stock(processor, params, *args, **kwargs)
 
-    validate = _swap("_validate_params", validate_params)
+    _around("_validate_params", validate)
 
 
 @cache
 def before_prompt(check: Callable[[Prompt, VllmConfig], None]) -> None:
-    def validate_model_input(processor: InputProcessor, prompt: Prompt, prompt_type: str) -> None:
+    def validate(stock: Function, processor: InputProcessor, prompt: Prompt, prompt_type: str) -> None:
         if prompt_type == "decoder":
             check(prompt, processor.vllm_config)
-        validate(processor, prompt, prompt_type)
+        stock(processor, prompt, prompt_type)
 
-    validate = _swap("_validate_model_input", validate_model_input)
+    _around("_validate_model_input", validate)
 
 
 @cache
 def after_request(finish: Callable[[EngineCoreRequest, VllmConfig, object], None]) -> None:
     """`finish` also gets the prompt that the request was made from."""
 
-    def process_inputs(
-        processor: InputProcessor, request_id: str, prompt: object, *args: object, **kwargs: object
+    def process(
+        stock: Function, processor: InputProcessor, request_id: str, prompt: object, *args: object, **kwargs: object
     ) -> EngineCoreRequest:
-        request = process(processor, request_id, prompt, *args, **kwargs)
+        request = stock(processor, request_id, prompt, *args, **kwargs)
         finish(request, processor.vllm_config, prompt)
         return request
 
-    process = _swap("process_inputs", process_inputs)
+    _around("process_inputs", process)
 
 
-def _swap(name: str, ours: patches.Function) -> patches.Function:
-    """Returns the method that was there. `wrap` keeps its signature, and its record of other wrappers."""
-    method = patches.target(InputProcessor, name)
-    patches.wrap(InputProcessor, name, lambda _: ours)
-    return method
+def _around(name: str, ours: Function) -> None:
+    wrap(InputProcessor, name, lambda stock: lambda *args, **kwargs: ours(stock, *args, **kwargs))

@@ -1,6 +1,6 @@
-"""An engine that stops gives a connector no time to finish its writes, and one in a script's process never stops.
+"""An engine that stops loses its connector's writes: it shuts the connector down late, when a signal ends it at once.
 
-Here it flushes the tiers first. All of it runs on the scheduler's thread.
+Here it flushes the tiers earlier. All of it runs on the scheduler's thread.
 
 Lines: all.
 """

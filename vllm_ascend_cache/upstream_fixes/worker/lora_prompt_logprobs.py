@@ -1,4 +1,6 @@
-"""With LoRA, prompt logprobs are wrong: stock knows the adapters of the sampled rows only, and reads past them.
+"""With LoRA, prompt logprobs are wrong or end the engine.
+
+Stock knows the adapters of the sampled rows only, and reads past them.
 
 Lines: all.
 Report: https://github.com/vllm-project/vllm/issues/51594
