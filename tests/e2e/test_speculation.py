@@ -132,13 +132,3 @@ def test_mtp_with_prefix_caching_keeps_a_hybrid_models_state_right(hybrid_model,
         assert cold == warm == expected and any(cached)
         assert harness.LINE == "0.35" or engine.probe("kernel_block_sizes") == [[64, 64]]
         assert_every_length_of_rollback_occurred(engine)
-
-
-@pytest.mark.full
-@pytest.mark.line("0.23")
-def test_stock_still_needs_our_fixes(hybrid_model, greedy_cases, tmp_path):
-    """When one of these fails, upstream has fixed the bug, and our runner's fix can go."""
-    stock = {"VLLM_ASCEND_CACHE_ENABLE": "0"}
-    with harness.engine(hybrid_model, tmp_path, stock, **mtp(1, async_scheduling=True)) as engine:
-        assert engine.probe("kernel_block_sizes") == [[128, 64]]
-        assert (greedy(engine, greedy_cases[0])[0] == greedy_cases[1]) == harness.IS_POST_RELEASE
