@@ -83,13 +83,12 @@ FIXES = (
     Fix("worker.accepted_counts", Place.RUNNER_V1, gone_in="0.30"),
     Fix("worker.draft_slots", Place.RUNNER_V1, gone_in="0.35"),
     Fix("worker.lora_base_tokens", Place.RUNNER_V1, gone_in="0.35"),
+    Fix("worker.lora_prompt_logprobs", Place.RUNNER_V1, gone_in="0.35"),
     Fix("worker.stale_generator", Place.RUNNER_V1, gone_in="0.35"),
     Fix("worker.rejected_drafts", Place.LOADED_MODEL, gone_in="0.30"),
     Fix("worker.stale_token_ids", Place.LOADED_MODEL, gone_in="0.35"),
     Fix("worker.triton_prompt_embeds", Place.LOADED_MODEL, since="0.35"),
     Fix("worker.triton_prompt_logprobs", Place.LOADED_MODEL, since="0.35"),
-    Fix("worker.lora_prompt_logprobs", Place.LOADED_MODEL, gone_in="0.35", function="install_in_v1"),
-    Fix("worker.lora_prompt_logprobs", Place.LOADED_MODEL, since="0.35", function="install_in_v2"),
 )
 
 
