@@ -14,8 +14,8 @@ FATAL = "EngineCore encountered a fatal error"
 
 
 @on_lines_of("requests.options")
-def test_a_number_that_is_too_large_for_a_workers_buffer_ends_the_engine(dense_model, tmp_path):
-    options = dict(stop_token_ids=[2**40], min_tokens=1) if compat.is_before("0.35") else dict(max_tokens=2**63 - 1)
+def test_an_option_that_is_out_of_range_ends_the_engine(dense_model, tmp_path):
+    options = dict(allowed_token_ids=[2 * VOCAB]) if compat.is_before("0.35") else dict(max_tokens=2**63 - 1)
     with harness.engine(dense_model, tmp_path, STOCK, skip_tokenizer_init=True) as engine:
         assert_ends_the_engine(engine, FATAL, {"prompt_token_ids": [1]}, options)
 

@@ -43,6 +43,5 @@ def test_the_manual_lists_a_fix_with_its_lines(module):
     assert [lines.lower() for lines in listed] == [lines_in_the_table(module)]
 
 
-@pytest.mark.parametrize("folder", sorted({module.partition(".")[0] for module in DOCSTRINGS}))
-def test_every_row_of_the_table_names_a_fix(folder):
-    assert {fix.module for fix in table.FIXES if fix.module.startswith(f"{folder}.")} <= DOCSTRINGS.keys()
+def test_every_row_of_the_table_names_a_fix():
+    assert {fix.module for fix in table.FIXES} == DOCSTRINGS.keys()

@@ -88,7 +88,7 @@ def _prompt_logprobs_of_the_base_model(llm, tokens, adapter):
 @pytest.mark.full
 @on_lines_of("worker.lora_prompt_logprobs")
 def test_prompt_logprobs_beside_an_adapter_are_wrong_or_end_the_engine(dense_model, tmp_path):
-    """On our engine without the fix, since stock 0.35 cannot give prompt logprobs at all."""
+    """On our engine without the fix, since stock would also give the adapter to the base model's tokens."""
     from vllm.v1.engine.exceptions import EngineDeadError
 
     tiny_models.adapter(tmp_path, seed=5, with_head=True)
