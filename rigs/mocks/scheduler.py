@@ -12,7 +12,7 @@ _CORE = "vllm.v1.core"
 _EVENTS = ("AllBlocksCleared", "BlockRemoved", "BlockStored", "EventPublisher", "KVEventBatch", "ZmqEventPublisher")
 _HASHES = ("BlockHash", "BlockHashWithGroupId", "ExternalBlockHash", "maybe_convert_block_hash")
 
-MOCKS.append(Mock("vllm", "envs", SimpleNamespace(VLLM_LOG_STATS_INTERVAL=10.0), ()))
+MOCKS.append(Mock("vllm", "envs", SimpleNamespace(VLLM_LOG_STATS_INTERVAL=10.0, VLLM_CACHE_ROOT="unused"), ()))
 for _module, _name in [
     (f"{_CORE}.sched.output", "SchedulerOutput"),
     (f"{_CORE}.single_type_kv_cache_manager", "CrossAttentionManager"),

@@ -1,22 +1,15 @@
 """Ties our metrics to one vLLM configuration."""
 
-from __future__ import annotations
-
-import logging
 import weakref
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import TYPE_CHECKING
 
 from prometheus_client import REGISTRY
+from vllm.config import VllmConfig
 
+from vllm_ascend_cache.common.log import logger
 from vllm_ascend_cache.metrics.publishing import Page, PageCollector, Publisher
 from vllm_ascend_cache.metrics.series import INVALID_ROWS, Series
-
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
-
-logger = logging.getLogger("vllm.ascend_cache")
 
 # An attribute of the observability config. It is pickled to every process, and is part of no cache's hash.
 _ADDRESS = "ascend_cache_metrics_page"

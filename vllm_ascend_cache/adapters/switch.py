@@ -1,14 +1,12 @@
 """Whether the plugin runs. This may meet any version of vLLM, so nothing here fails for lack of an upstream name."""
 
-import logging
 import os
 from contextlib import suppress
 from functools import cache
 
 from vllm_ascend_cache import settings
+from vllm_ascend_cache.common.log import logger
 from vllm_ascend_cache.upstream import patches, versions
-
-logger = logging.getLogger("vllm.ascend_cache")
 
 _SWITCH = settings.variable("enable")
 
@@ -60,17 +58,14 @@ def check_settings(problem: str | None) -> None:
 def report_when_an_engine_starts(problem: str) -> None:
     """Every worker loads the plugins too, as does `vllm --help`. So this reports at once only if it finds no hook."""
 
-    def reporting(create: patches.Function) -> patches.Function:
-        def create_engine_config(*args: object, **kwargs: object) -> object:
-            if not is_off():
-                check_settings(problem)
-            return create(*args, **kwargs)
-
-        return create_engine_config
+    def reporting(create: patches.Function, *args: object, **kwargs: object) -> object:
+        if not is_off():
+            check_settings(problem)
+        return create(*args, **kwargs)
 
     try:
         from vllm.engine.arg_utils import EngineArgs
 
-        patches.wrap(EngineArgs, "create_engine_config", reporting)
+        patches.around(EngineArgs, "create_engine_config", reporting)
     except (ImportError, patches.TargetGone):
         check_settings(problem)

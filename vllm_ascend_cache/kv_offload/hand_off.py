@@ -1,10 +1,9 @@
 """What a prefill instance tells a decode instance, in vLLM's `kv_transfer_params`. The blocks go through a tier."""
 
-import logging
 from collections.abc import Mapping
 from typing import Any
 
-logger = logging.getLogger("vllm.ascend_cache")
+from vllm_ascend_cache.common.log import logger
 
 _OURS = "ascend_cache"
 

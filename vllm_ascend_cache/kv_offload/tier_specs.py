@@ -1,12 +1,12 @@
 """The tiers below the host that the settings ask for."""
 
-import logging
 import os
 import re
 from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from vllm_ascend_cache.common.log import logger
 from vllm_ascend_cache.settings import SettingError, Settings, variable
 from vllm_ascend_cache.storage.base import StorageBackend
 from vllm_ascend_cache.storage.disk import mounts
@@ -14,8 +14,6 @@ from vllm_ascend_cache.storage.disk.store import DiskStore
 
 if TYPE_CHECKING:
     from vllm_ascend_cache.storage.valkey.store import ValkeyStore
-
-logger = logging.getLogger("vllm.ascend_cache")
 
 DISK, STORE = "disk", "store"
 # Without --kv-offloading-size, the host tier only stages blocks for the lower ones.

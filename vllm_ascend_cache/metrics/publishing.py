@@ -6,7 +6,6 @@ Several API servers read only the directory that vLLM gives to prometheus_client
 numbers are written too.
 """
 
-import logging
 import os
 import secrets
 import time
@@ -17,9 +16,8 @@ from prometheus_client.registry import Collector
 from prometheus_client.values import MultiProcessValue
 
 from vllm_ascend_cache.common import shared_memory
+from vllm_ascend_cache.common.log import logger
 from vllm_ascend_cache.metrics.series import SERIES, Series
-
-logger = logging.getLogger("vllm.ascend_cache")
 
 _CELL_BYTES = 8
 

@@ -1,6 +1,5 @@
 """A cache of bytes that several processes share: the disk tier's storage, usually in a directory in RAM."""
 
-import logging
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -8,11 +7,10 @@ from pathlib import Path
 
 from blake3 import blake3
 
+from vllm_ascend_cache.common.log import logger
 from vllm_ascend_cache.metrics.group import MetricGroup
 from vllm_ascend_cache.storage.disk.store import DiskStore, TooLarge
 from vllm_ascend_cache.storage.format import Damaged, StorageKey
-
-logger = logging.getLogger("vllm.ascend_cache")
 
 
 class SharedCache:

@@ -1,9 +1,8 @@
 """Seeds for the requests that come without one."""
 
 import hashlib
-import logging
 
-logger = logging.getLogger("vllm.ascend_cache")
+from vllm_ascend_cache.common.log import logger
 
 
 def as_int64(seed: int) -> int:

@@ -6,7 +6,6 @@ so each name that it lacks has a `type: ignore`.
 
 from __future__ import annotations
 
-from copy import copy
 from functools import cache
 from importlib import import_module
 from types import ModuleType
@@ -15,8 +14,7 @@ from typing import TYPE_CHECKING
 from vllm_ascend_cache.upstream import patches, versions
 
 if TYPE_CHECKING:
-    from vllm import SamplingParams
-    from vllm.config import CacheConfig, ModelConfig, ParallelConfig, ReasoningConfig
+    from vllm.config import CacheConfig, ModelConfig, ReasoningConfig
     from vllm.lora.request import LoRARequest
     from vllm.v1.core.block_pool import BlockPool
     from vllm.v1.core.kv_cache_manager import KVCacheManager
@@ -38,24 +36,10 @@ def is_before(line: str) -> bool:
 # Configuration.
 
 
-def api_process(config: ParallelConfig) -> tuple[int, int]:
-    """This API server's rank, which is negative in the process that starts them, and how many there are."""
-    return config._api_process_rank, config._api_process_count
-
-
-def supervisor_module() -> str:
-    return f"vllm.entrypoints.{'openai' if is_before('0.30') else 'launchers'}.dp_supervisor"
-
-
-def server_socket_module() -> str:
-    return f"vllm.entrypoints.{'openai.api_server' if is_before('0.30') else 'launchers.launcher'}"
-
-
 def tokens_server() -> ModuleType:
     """That of /inference/v1/generate."""
-    return import_module(
-        f"vllm.entrypoints.{'serve.disagg' if is_before('0.30') else 'scale_out.token_in_token_out'}.serving"
-    )
+    package = "serve.disagg" if is_before("0.30") else "scale_out.token_in_token_out"
+    return import_module(f"vllm.entrypoints.{package}.serving")
 
 
 def chat_renderer() -> type:
@@ -103,10 +87,6 @@ def cache_every_state(config: CacheConfig) -> None:
         config.prefix_cache_retention_interval = None
 
 
-def calculate_kv_scales(config: CacheConfig) -> bool | None:
-    return config.calculate_kv_scales if is_before("0.30") else None  # type: ignore[attr-defined]
-
-
 def unusual_media_options(config: ModelConfig) -> dict[str, object]:
     """Those that only newer lines have, where they differ from what this model gets with no flag."""
     media = config.multimodal_config
@@ -123,18 +103,6 @@ def unusual_media_options(config: ModelConfig) -> dict[str, object]:
 def is_tensorized(adapter: LoRARequest) -> bool:
     """Its weights are then not those at its path."""
     return is_before("0.35") and bool(adapter.tensorizer_config_dict)  # type: ignore[attr-defined]
-
-
-def without_arrays(params: SamplingParams) -> SamplingParams:
-    """A copy without the options that vLLM has yet to check and to turn into arrays."""
-    params = copy(params)
-    if not is_before("0.35"):
-        params.prompt_logprob_token_ids = None
-    return params
-
-
-def trace_decode_token_ids(params: SamplingParams) -> list[int] | None:
-    return None if is_before("0.30") else params.trace_decode_token_ids
 
 
 # The worker.

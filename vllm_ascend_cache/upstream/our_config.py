@@ -1,18 +1,16 @@
 """What we put into a `VllmConfig`, for its other processes to find."""
 
-import logging
 import weakref
 from contextlib import AbstractContextManager, suppress
 from typing import TYPE_CHECKING, Any
 
+from vllm_ascend_cache.common.log import logger
 from vllm_ascend_cache.common.shared_memory import Address
 from vllm_ascend_cache.common.weight_versions import WeightVersions
 from vllm_ascend_cache.upstream.patches import overridden
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
-
-logger = logging.getLogger("vllm.ascend_cache")
 
 CONNECTOR = "AscendCacheConnector"
 # An attribute of the observability config, which is pickled to every process and is part of no cache's hash.

@@ -50,13 +50,18 @@ def all_overridden(owner: object, values: Mapping[str, object]) -> Iterator[None
         yield
 
 
-def wrap(owner: object, name: str, wrapper: Callable[[Function], Function]) -> None:
-    """Replace a function by `wrapper(function)`. A second call with the same wrapper does nothing."""
-    original = _target(owner, name)
-    if wrapper not in (wrappers := getattr(original, _WRAPPERS, ())):
+def wrap(owner: object, name: str, wrapper: Callable[[Function], Function], key: object = None) -> None:
+    """Replace a function by `wrapper(function)`. A second call with the same wrapper, or `key`, does nothing."""
+    original, key = _target(owner, name), key or wrapper
+    if key not in (keys := getattr(original, _WRAPPERS, ())):
         wrapped = functools.wraps(original)(wrapper(original))
-        setattr(wrapped, _WRAPPERS, (*wrappers, wrapper))
+        setattr(wrapped, _WRAPPERS, (*keys, key))
         setattr(owner, name, wrapped)
+
+
+def around(owner: object, name: str, ours: Function) -> None:
+    """As `wrap`. Each call goes to `ours`, with the original function before its arguments."""
+    wrap(owner, name, lambda original: lambda *args, **kwargs: ours(original, *args, **kwargs), key=ours)
 
 
 def is_wrapped(owner: object, name: str) -> bool:

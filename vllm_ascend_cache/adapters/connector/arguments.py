@@ -1,24 +1,20 @@
 """From the user's flags and settings to our connector's configuration, or to a refusal that names the cause."""
 
-import logging
 import math
 from collections.abc import Callable
 from copy import deepcopy
-from typing import TYPE_CHECKING
+
+from vllm.config import VllmConfig
+from vllm.engine.arg_utils import EngineArgs
 
 from vllm_ascend_cache import settings
 from vllm_ascend_cache.adapters import stock_limits
 from vllm_ascend_cache.common import host_memory
+from vllm_ascend_cache.common.log import logger
 from vllm_ascend_cache.kv_offload import tier_specs
 from vllm_ascend_cache.settings import SettingError, variable
 from vllm_ascend_cache.upstream import compat, our_config, patches
 from vllm_ascend_cache.upstream.our_config import CONNECTOR, has_our_connector, hiding_our_connector
-
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
-    from vllm.engine.arg_utils import EngineArgs
-
-logger = logging.getLogger("vllm.ascend_cache")
 
 
 def keep_embedding_inputs_off() -> None:
@@ -26,18 +22,15 @@ def keep_embedding_inputs_off() -> None:
     from vllm.config import VllmConfig
 
     if not compat.is_before("0.30"):
-        patches.wrap(VllmConfig, "_resolve_mm_embedding_inputs", _blind_to_ours)
+        patches.around(VllmConfig, "_resolve_mm_embedding_inputs", _blind_to_ours)
 
 
-def _blind_to_ours(resolve: Callable[["VllmConfig"], None]) -> Callable[["VllmConfig"], None]:
-    def resolve_mm_embedding_inputs(config: "VllmConfig") -> None:
-        with hiding_our_connector(config):
-            resolve(config)
-
-    return resolve_mm_embedding_inputs
+def _blind_to_ours(resolve: Callable[["VllmConfig"], None], config: "VllmConfig") -> None:
+    with hiding_our_connector(config):
+        resolve(config)
 
 
-def are_unwanted(config: "VllmConfig", arguments: "EngineArgs") -> bool:
+def are_unwanted(config: VllmConfig, arguments: EngineArgs) -> bool:
     """Whether a pooling model has tiers only from the environment, which it may share with generating models."""
     is_asked_for = arguments.kv_offloading_size or arguments.kv_transfer_config
     if is_asked_for or not has_our_connector(config) or config.model_config.runner_type != "pooling":
@@ -48,7 +41,7 @@ def are_unwanted(config: "VllmConfig", arguments: "EngineArgs") -> bool:
 
 
 def configure(
-    config: "VllmConfig", has_worker: bool, has_scheduler: bool, may_cache: bool
+    config: VllmConfig, has_worker: bool, has_scheduler: bool, may_cache: bool
 ) -> tuple[list[str], list[str]]:
     """Check a finished configuration. Returns phrases for what is active, and what is idle.
 
@@ -77,7 +70,7 @@ def configure(
     return [f"KV tiers ({', '.join(['host', *lower])})"], []
 
 
-def changes(arguments: "EngineArgs", line: str) -> dict[str, object]:
+def changes(arguments: EngineArgs, line: str) -> dict[str, object]:
     """For as long as vLLM reads `arguments`. Left in place, its flag would select the connector for CUDA."""
     from vllm.config import KVTransferConfig
 
@@ -114,7 +107,7 @@ def _those_on(obstacles: dict[str, bool]) -> str:
     return ", or with ".join(name for name, is_on in obstacles.items() if is_on)
 
 
-def _unproven(config: "VllmConfig", is_persistent: bool, may_cache: bool) -> dict[str, bool]:
+def _unproven(config: VllmConfig, is_persistent: bool, may_cache: bool) -> dict[str, bool]:
     """What our tests have not shown to give right answers with tiers, and whether it is on."""
     parallel, cache, model = config.parallel_config, config.cache_config, config.model_config
     method = config.speculative_config and config.speculative_config.method

@@ -1,6 +1,5 @@
 """Opens an engine's tiers, once its workers have described their caches."""
 
-import logging
 import secrets
 from collections.abc import Sequence
 from functools import partial
@@ -11,6 +10,7 @@ from vllm_ascend_cache import settings
 from vllm_ascend_cache.adapters import metrics
 from vllm_ascend_cache.adapters.connector.messages import WorkerHandshake
 from vllm_ascend_cache.adapters.keys import hash_seed, namespace
+from vllm_ascend_cache.common.log import logger
 from vllm_ascend_cache.common.sizes import gib
 from vllm_ascend_cache.eviction import RetentionPolicy
 from vllm_ascend_cache.kv_events.ledger import Ledger
@@ -20,8 +20,6 @@ from vllm_ascend_cache.kv_offload.io.runtime import Runtime
 from vllm_ascend_cache.kv_offload.region import Region
 from vllm_ascend_cache.kv_offload.scheduler.manager import TierManager
 from vllm_ascend_cache.storage.format import NAMESPACE_BYTES
-
-logger = logging.getLogger("vllm.ascend_cache")
 
 
 def open_tiers(

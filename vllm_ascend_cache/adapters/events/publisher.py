@@ -1,6 +1,5 @@
 """Takes over the device's KV events from vLLM, and publishes them with the tiers'."""
 
-import logging
 from array import array
 from collections.abc import Callable
 from itertools import chain
@@ -15,12 +14,11 @@ from vllm.v1.request import Request
 from vllm_ascend_cache.adapters.events.labels import Labeller
 from vllm_ascend_cache.adapters.events.sender import Event, EventSender
 from vllm_ascend_cache.adapters.scheduler.watched_pool import PoolListeners
+from vllm_ascend_cache.common.log import logger
 from vllm_ascend_cache.kv_events.ledger import Key, Label, Ledger, Run
 from vllm_ascend_cache.kv_offload.layout import group_of, hash_of, key_of
 from vllm_ascend_cache.settings import Settings, variable
 from vllm_ascend_cache.upstream import compat, patches
-
-logger = logging.getLogger("vllm.ascend_cache")
 
 
 class KVEventPublisher:

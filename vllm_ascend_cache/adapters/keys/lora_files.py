@@ -2,17 +2,15 @@
 
 import secrets
 from contextlib import suppress
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from blake3 import blake3
+from vllm.lora.request import LoRARequest
 
 from vllm_ascend_cache.adapters.keys import model_files
 from vllm_ascend_cache.common.weight_versions import MARK_BYTES
 from vllm_ascend_cache.storage.fingerprint import Fingerprints, stamp
 from vllm_ascend_cache.upstream import compat
-
-if TYPE_CHECKING:
-    from vllm.lora.request import LoRARequest
 
 
 class AdapterFiles(NamedTuple):
@@ -21,7 +19,7 @@ class AdapterFiles(NamedTuple):
     digest: bytes | None
 
 
-def read(adapter: "LoRARequest", fingerprints: Fingerprints) -> AdapterFiles:
+def read(adapter: LoRARequest, fingerprints: Fingerprints) -> AdapterFiles:
     mark, digest = mark_of(adapter), None
     with suppress(OSError, ValueError):
         if mark and (path := model_files.local_path(adapter.lora_path)):
@@ -29,7 +27,7 @@ def read(adapter: "LoRARequest", fingerprints: Fingerprints) -> AdapterFiles:
     return AdapterFiles(mark, digest if mark == mark_of(adapter) else None)
 
 
-def mark_of(adapter: "LoRARequest") -> bytes | None:
+def mark_of(adapter: LoRARequest) -> bytes | None:
     """Changes with the adapter's files, and is cheap. None if they are not on this machine."""
     if compat.is_tensorized(adapter):
         return None

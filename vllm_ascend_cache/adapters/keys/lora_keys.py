@@ -26,10 +26,9 @@ class LoRAKeys:
         stop_caching: Callable[[Request], None],
     ) -> None:
         """The functions are for a request whose hashes name its KV only on this device, or not at all."""
-        assert config.lora_config is not None
         self._versions, self._keep_off_tiers, self._stop_caching = versions, keep_off_tiers, stop_caching
-        self._options = keyed_options.unusual_for_adapters(config.lora_config, config.model_config)
-        self._changes_the_encoder = config.lora_config.enable_tower_connector_lora
+        self._config = lora = config.lora_config
+        self._options = keyed_options.unusual_for_adapters(lora, config.model_config) if lora else {}
         self._fingerprints = model_files.fingerprints()
         self._threads = ThreadPoolExecutor(_NUM_HASHING_THREADS, "lora-hash")
         self._hashing: dict[Request, tuple[LoRARequest, Future[AdapterFiles]]] = {}
@@ -38,7 +37,7 @@ class LoRAKeys:
         self._num_adapter_loads = versions.num_adapter_loads
 
     def add(self, request: Request) -> None:
-        if adapter := request.lora_request:
+        if self._config and (adapter := request.lora_request):
             self._hashing[request] = adapter, self._threads.submit(lora_files.read, adapter, self._fingerprints)
 
     def is_hashing(self, request: Request) -> bool:
@@ -70,7 +69,7 @@ class LoRAKeys:
             self._keep_off_tiers(request)
         options = self._options | ({"is_3d_lora_weight": True} if adapter.is_3d_lora_weight else {})
         version = contents.hex() + (blake3(repr(sorted(options.items())).encode()).hexdigest() if options else "")
-        if self._changes_the_encoder:
+        if self._config and self._config.enable_tower_connector_lora:
             salts.rename_media(request, version)
         salts.add_adapter(request, version)
 

@@ -7,15 +7,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from glob import escape, glob
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from vllm.config import LoadConfig
 
 from vllm_ascend_cache import settings
 from vllm_ascend_cache.storage.disk.store import DiskStore
 from vllm_ascend_cache.storage.fingerprint import Fingerprints, Stamp, stamp
 from vllm_ascend_cache.upstream import patches
-
-if TYPE_CHECKING:
-    from vllm.config import LoadConfig
 
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".tensors")
 # Beside the weights: a model's own code, and what says how images are prepared and weights are quantised.
@@ -77,7 +76,7 @@ def usual_weights(path: Path) -> set[Path]:
     return set()
 
 
-def weights_by_format(path: Path, config: "LoadConfig") -> set[Path] | None:
+def weights_by_format(path: Path, config: LoadConfig) -> set[Path] | None:
     """For loaders other than vLLM's default one. None where only the loader knows."""
     if config.load_format in ("sharded_state", "runai_streamer_sharded"):
         pattern = (config.model_loader_extra_config or {}).get("pattern") or _SHARDS

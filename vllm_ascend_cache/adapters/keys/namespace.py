@@ -5,9 +5,9 @@ import os
 from collections.abc import Iterator, Mapping
 from importlib import metadata
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from blake3 import blake3
+from vllm.config import ModelConfig, VllmConfig
 
 from vllm_ascend_cache import settings
 from vllm_ascend_cache.adapters.keys import keyed_options, model_files
@@ -16,15 +16,12 @@ from vllm_ascend_cache.adapters.keys.model_files import files_of, fingerprints, 
 from vllm_ascend_cache.storage.fingerprint import FileChanged, Stamp, stamp
 from vllm_ascend_cache.upstream import compat, our_config, versions
 
-if TYPE_CHECKING:
-    from vllm.config import ModelConfig, VllmConfig
-
 _PROCESSOR_FILES = (*model_files.OTHER_FILES, "tokenizer*.json", "added_tokens.json")
 # Where a configuration came from, and what wrote it.
 _PROVENANCE = {"_name_or_path", "_commit_hash", "transformers_version"}
 
 
-def stamps_before_loading(config: "VllmConfig") -> str:
+def stamps_before_loading(config: VllmConfig) -> str:
     """A digest of the stamps of local weights. A hub's snapshot may still be on its way, and never changes."""
     stamps = []
     for path in (Path(name) for model in _models(config) if os.path.exists(name := _source(model))):
@@ -34,7 +31,7 @@ def stamps_before_loading(config: "VllmConfig") -> str:
 
 
 def describe(
-    config: "VllmConfig", tensors: list[list[str]], num_ranks: int, loaded: Mapping[str, Stamp]
+    config: VllmConfig, tensors: list[list[str]], num_ranks: int, loaded: Mapping[str, Stamp]
 ) -> dict[str, str]:
     """A digest for each part, so that two instances can tell what they differ in.
 
@@ -48,7 +45,8 @@ def describe(
         "configuration": [
             settings_,
             values(model, keyed_options.MODEL),
-            values(cache, keyed_options.CACHE) | {"calculate_kv_scales": compat.calculate_kv_scales(cache)},
+            values(cache, keyed_options.CACHE)
+            | values(cache if compat.is_before("0.30") else None, ("calculate_kv_scales",)),
             values(model.multimodal_config, keyed_options.MEDIA),
             # These kinds of rotary embedding depend on the longest sequence.
             model.max_model_len if any(f'"{kind}"' in _text(settings_) for kind in ("longrope", "su")) else None,
@@ -65,7 +63,7 @@ def describe(
     return {name: blake3(_text(part).encode()).hexdigest() for name, part in parts.items()}
 
 
-def processor_namespace(config: "VllmConfig", version: int) -> bytes:
+def processor_namespace(config: VllmConfig, version: int) -> bytes:
     """Everything besides an item's own hash that decides what the processor makes of it."""
     model, download_dir = config.model_config, config.load_config.download_dir
     paths = (
@@ -88,7 +86,7 @@ def processor_namespace(config: "VllmConfig", version: int) -> bytes:
     )
 
 
-def model_names(config: "VllmConfig") -> list[str]:
+def model_names(config: VllmConfig) -> list[str]:
     """As `store stats` shows them, and `store clear --model` takes them."""
     model = config.model_config
     names = dict.fromkeys([model.model, model.served_model_name])
@@ -99,17 +97,17 @@ def namespace_of(parts: dict[str, str]) -> bytes:
     return blake3(_text(parts).encode()).digest()
 
 
-def _models(config: "VllmConfig") -> Iterator["ModelConfig"]:
+def _models(config: VllmConfig) -> Iterator[ModelConfig]:
     yield config.model_config
     if (speculation := config.speculative_config) and speculation.method == "mtp":
         yield speculation.draft_model_config
 
 
-def _source(model: "ModelConfig") -> str:
+def _source(model: ModelConfig) -> str:
     return model.model_weights or model.model
 
 
-def _weights(config: "VllmConfig", loaded: set[Path]) -> list[object]:
+def _weights(config: VllmConfig, loaded: set[Path]) -> list[object]:
     """Each model's files; and, where the loader has not read just the usual ones, those that it has."""
     load, digests, paths = config.load_config, [], []
     for model in _models(config):

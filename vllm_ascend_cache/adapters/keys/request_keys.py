@@ -15,7 +15,7 @@ class RequestKeys:
         self, config: VllmConfig, keep_off_tiers: Callable[[Request], None], stop_caching: Callable[[Request], None]
     ) -> None:
         self.weight_versions = versions = our_config.weight_versions(config)
-        self._lora = LoRAKeys(config, versions, keep_off_tiers, stop_caching) if config.lora_config else None
+        self.lora = LoRAKeys(config, versions, keep_off_tiers, stop_caching)
         self._num_weight_changes = versions.num_weight_changes
         self._num_reloads = 0
 
@@ -43,21 +43,4 @@ class RequestKeys:
         """`erased_at` is the time of the last erasure of its salt, or 0."""
         if erased_at:
             salts.add_erasure(request, erased_at)
-        if self._lora:
-            self._lora.add(request)
-
-    def is_pending(self, request: Request) -> bool:
-        """Whether a later `refresh` is still to give it its hashes."""
-        return self._lora is not None and self._lora.is_hashing(request)
-
-    def refresh(self) -> None:
-        if self._lora:
-            self._lora.refresh()
-
-    def remove(self, request: Request) -> None:
-        if self._lora and request.lora_request:
-            self._lora.remove(request)
-
-    def close(self) -> None:
-        if self._lora:
-            self._lora.close()
+        self.lora.add(request)

@@ -52,7 +52,8 @@ def configure(config: "VllmConfig", has_worker: bool) -> tuple[list[str], list[s
     if media is None or not compat.takes_media(config.model_config):
         return [], []
     obstacles = {"encoder": _encoder_obstacle(config, has_worker), "processor": _processor_obstacle(config)}
-    rank, num_servers = compat.api_process(config.parallel_config)
+    # The rank is negative in the process that starts the API servers.
+    rank, num_servers = config.parallel_config._api_process_rank, config.parallel_config._api_process_count
     if num_servers > 1 and rank >= 0 and _INHERITED in os.environ:
         *fields, address = json.loads(os.environ[_INHERITED])
         plan = Plan._make((*fields, Address(*address) if address else None))

@@ -47,7 +47,7 @@ _request = _Request()
 
 
 def install() -> None:
-    patches.wrap(ProcessorInputs, "get_mm_hashes", _exactly)
+    patches.around(ProcessorInputs, "get_mm_hashes", _exactly)
 
 
 @contextmanager
@@ -60,40 +60,39 @@ def exact(config: VllmConfig, ids: MediaIds, stores: bool = True) -> Iterator[No
         _request.context = None
 
 
-def _exactly(stock_hashes: patches.Function) -> patches.Function:
-    def get_mm_hashes(inputs: ProcessorInputs, model_id: str, *args: object) -> dict[str, list[str]]:
-        if _request.context is None:
-            return stock_hashes(inputs, model_id, *args)
-        config, ids, stores = _request.context
-        model = config.model_config
-        # Then vLLM gives each item an id for this request alone.
-        caches_nothing = not (
-            model.get_multimodal_config().mm_processor_cache_gb or config.cache_config.enable_prefix_caching
-        )
-        keys: dict[str, list[str]] = {}
-        for modality, items in inputs.mm_data_items.items():
-            options, are_plain = _options(inputs, modality, model)
-            names = (inputs.mm_uuid_items or {}).get(modality) or [None] * len(items)
-            keys[modality] = []
-            for index, name in enumerate(names):
-                if name is not None and caches_nothing and not name.startswith(CLIENT_ID):
-                    key = name
-                elif name is not None and items.get(index) is None:
-                    # An unknown id gets a key that no entry has, and vLLM reports the miss.
-                    key = ids.key_of(alias := digest(name, options)) or alias
-                elif name is not None:
-                    # The id only keeps this entry from other tenants. It may have come with other media before.
-                    key = CLIENT_ID + digest(name, model_id, options, _contents(items, index))
-                    if stores:
-                        ids.remember(digest(name, options), key)
-                elif are_plain and _is_plain(items, index):
-                    (key,) = stock_hashes(_alone(inputs, modality, index), model_id, *args)[modality]
-                else:
-                    key = "exact-" + digest(modality, model_id, options, _contents(items, index))
-                keys[modality].append(key)
-        return keys
-
-    return get_mm_hashes
+def _exactly(
+    stock_hashes: patches.Function, inputs: ProcessorInputs, model_id: str, *args: object
+) -> dict[str, list[str]]:
+    if _request.context is None:
+        return stock_hashes(inputs, model_id, *args)
+    config, ids, stores = _request.context
+    model = config.model_config
+    # Then vLLM gives each item an id for this request alone.
+    caches_nothing = not (
+        model.get_multimodal_config().mm_processor_cache_gb or config.cache_config.enable_prefix_caching
+    )
+    keys: dict[str, list[str]] = {}
+    for modality, items in inputs.mm_data_items.items():
+        options, are_plain = _options(inputs, modality, model)
+        names = (inputs.mm_uuid_items or {}).get(modality) or [None] * len(items)
+        keys[modality] = []
+        for index, name in enumerate(names):
+            if name is not None and caches_nothing and not name.startswith(CLIENT_ID):
+                key = name
+            elif name is not None and items.get(index) is None:
+                # An unknown id gets a key that no entry has, and vLLM reports the miss.
+                key = ids.key_of(alias := digest(name, options)) or alias
+            elif name is not None:
+                # The id only keeps this entry from other tenants. It may have come with other media before.
+                key = CLIENT_ID + digest(name, model_id, options, _contents(items, index))
+                if stores:
+                    ids.remember(digest(name, options), key)
+            elif are_plain and _is_plain(items, index):
+                (key,) = stock_hashes(_alone(inputs, modality, index), model_id, *args)[modality]
+            else:
+                key = "exact-" + digest(modality, model_id, options, _contents(items, index))
+            keys[modality].append(key)
+    return keys
 
 
 def _options(inputs: ProcessorInputs, modality: str, model: ModelConfig) -> tuple[object, bool]:

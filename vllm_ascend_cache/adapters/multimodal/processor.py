@@ -1,6 +1,5 @@
 """Processor outputs, in this process's memory or shared with other API servers."""
 
-import logging
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -17,6 +16,7 @@ from vllm_ascend_cache import settings
 from vllm_ascend_cache.adapters.keys.namespace import processor_namespace
 from vllm_ascend_cache.adapters.multimodal import Plan, codec, metrics_for
 from vllm_ascend_cache.adapters.multimodal.codec import Output
+from vllm_ascend_cache.common.log import logger
 from vllm_ascend_cache.common.weight_versions import WeightVersions
 from vllm_ascend_cache.multimodal import scratch
 from vllm_ascend_cache.multimodal.in_memory import MemoryCache
@@ -24,8 +24,6 @@ from vllm_ascend_cache.multimodal.shared import SharedCache
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
-
-logger = logging.getLogger("vllm.ascend_cache")
 
 
 class _Request(threading.local):

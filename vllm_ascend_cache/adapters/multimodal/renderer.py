@@ -29,9 +29,9 @@ def install() -> None:
     patches.wrap(
         MultiModalRegistry if compat.is_before("0.35") else base, "processor_cache_from_config", _choosing_ours
     )
-    patches.wrap(BaseRenderer, "_process_multimodal", _as_one_request)
-    patches.wrap(BaseRenderer, "_process_tokens", _with_exact_keys)
-    patches.wrap(BaseRenderer, "_process_tokens_async", _with_exact_keys)
+    patches.around(BaseRenderer, "_process_multimodal", _as_one_request)
+    patches.around(BaseRenderer, "_process_tokens", _with_exact_keys)
+    patches.around(BaseRenderer, "_process_tokens_async", _with_exact_keys)
     keys.install()
     storing.install()
 
@@ -45,39 +45,32 @@ def _choosing_ours(factory: Function) -> Function:
     return processor_cache_from_config
 
 
-def _as_one_request(process: Function) -> Function:
-    def process_multimodal(
-        renderer: BaseRenderer, prompt: object, mm_data: object, *args: object, **kwargs: object
-    ) -> object:
-        if not plan_of(renderer.config):
-            return process(renderer, prompt, mm_data, *args, **kwargs)
-        stores = storing.stores.get() and not isinstance(mm_data, _NotToStore)
-        ours = cache if isinstance(cache := renderer.mm_processor_cache, ProcessorCache) else None
-        ids = _ids.setdefault(renderer, MediaIds(ours.shared if ours else None))
-        with keys.exact(renderer.config, ids, stores), ours.serving(stores) if ours else nullcontext():
-            return process(renderer, prompt, mm_data, *args, **kwargs)
-
-    return process_multimodal
+def _as_one_request(
+    process: Function, renderer: BaseRenderer, prompt: object, mm_data: object, *args: object, **kwargs: object
+) -> object:
+    if not plan_of(renderer.config):
+        return process(renderer, prompt, mm_data, *args, **kwargs)
+    stores = storing.stores.get() and not isinstance(mm_data, _NotToStore)
+    ours = cache if isinstance(cache := renderer.mm_processor_cache, ProcessorCache) else None
+    ids = _ids.setdefault(renderer, MediaIds(ours.shared if ours else None))
+    with keys.exact(renderer.config, ids, stores), ours.serving(stores) if ours else nullcontext():
+        return process(renderer, prompt, mm_data, *args, **kwargs)
 
 
-def _with_exact_keys(process: Function) -> Function:
+def _with_exact_keys(process: Function, renderer: BaseRenderer, prompt: dict[str, Any], **kwargs: object) -> object:
     """Works for a coroutine function too, since it only changes an argument."""
-
-    def process_tokens(renderer: BaseRenderer, prompt: dict[str, Any], **kwargs: object) -> object:
-        if plan_of(renderer.config) and (media := prompt.get("multi_modal_data")):
-            prompt = dict(prompt)
-            if ids := prompt.get("multi_modal_uuids"):
-                salt = prompt.get("cache_salt")
-                prompt["multi_modal_uuids"] = {kind: _scoped(salt, kind, ids[kind]) for kind in ids}
-            if not keys.stock().is_framed and isinstance(images := media.get("image"), list):
-                # A file's last bytes could pass for options, and 0.23 leaves out how the file is decoded.
-                decoded = [image.media if isinstance(image, MediaWithBytes) else image for image in images]
-                prompt["multi_modal_data"] = {**media, "image": decoded}
-            if not storing.stores.get():
-                prompt["multi_modal_data"] = _NotToStore(prompt["multi_modal_data"])
-        return process(renderer, prompt, **kwargs)
-
-    return process_tokens
+    if plan_of(renderer.config) and (media := prompt.get("multi_modal_data")):
+        prompt = dict(prompt)
+        if ids := prompt.get("multi_modal_uuids"):
+            salt = prompt.get("cache_salt")
+            prompt["multi_modal_uuids"] = {kind: _scoped(salt, kind, ids[kind]) for kind in ids}
+        if not keys.stock().is_framed and isinstance(images := media.get("image"), list):
+            # A file's last bytes could pass for options, and 0.23 leaves out how the file is decoded.
+            decoded = [image.media if isinstance(image, MediaWithBytes) else image for image in images]
+            prompt["multi_modal_data"] = {**media, "image": decoded}
+        if not storing.stores.get():
+            prompt["multi_modal_data"] = _NotToStore(prompt["multi_modal_data"])
+    return process(renderer, prompt, **kwargs)
 
 
 def _scoped(salt: str | None, modality: str, ids: object) -> object:

@@ -16,13 +16,13 @@ stores: ContextVar[bool] = ContextVar("stores", default=True)
 
 
 def install() -> None:
-    patches.wrap(compat.offline_mixin(), "_render_and_add_requests", _for_each_prompt)
-    patches.wrap(InputProcessor, "process_inputs", _for_a_raw_prompt)
+    patches.around(compat.offline_mixin(), "_render_and_add_requests", _for_each_prompt)
+    patches.around(InputProcessor, "process_inputs", _for_a_raw_prompt)
 
 
 def install_in_server() -> None:
-    patches.wrap(compat.chat_renderer(), "preprocess_chat", _for_an_http_request)
-    patches.wrap(compat.tokens_server().ServingTokens, "serve_tokens", _for_an_http_request)
+    patches.around(compat.chat_renderer(), "preprocess_chat", _for_an_http_request)
+    patches.around(compat.tokens_server().ServingTokens, "serve_tokens", _for_an_http_request)
 
 
 @contextmanager
@@ -39,36 +39,37 @@ def _extra_args(params: object) -> object:
     return params.extra_args if isinstance(params, SamplingParams) else None
 
 
-def _for_an_http_request(handle: Function) -> Function:
-    async def handling(server: object, request: object, *args: object, **kwargs: object) -> object:
-        # Each route has its own class of request, with one of these fields or with neither.
-        fields = vars(request)
-        with _as_asked_in(fields.get("vllm_xargs") or _extra_args(fields.get("sampling_params"))):
-            return await handle(server, request, *args, **kwargs)
-
-    return handling
-
-
-def _for_each_prompt(add: Function) -> Function:
-    def render_and_add(llm: object, prompts: Iterable[object], params: Sequence[object], **kwargs: object) -> object:
-        def rendered(rest: Iterator[object]) -> Iterator[object]:
-            for one in params:
-                with _as_asked_in(_extra_args(one)):
-                    prompt = next(rest, None)
-                if prompt is not None:
-                    yield prompt
-            yield from rest
-
-        return add(llm, rendered(iter(prompts)), params, **kwargs)
-
-    return render_and_add
+async def _for_an_http_request(
+    handle: Function, server: object, request: object, *args: object, **kwargs: object
+) -> object:
+    # Each route has its own class of request, with one of these fields or with neither.
+    fields = vars(request)
+    with _as_asked_in(fields.get("vllm_xargs") or _extra_args(fields.get("sampling_params"))):
+        return await handle(server, request, *args, **kwargs)
 
 
-def _for_a_raw_prompt(process: Function) -> Function:
-    def process_inputs(
-        processor: InputProcessor, request_id: str, prompt: object, params: object, *args: object, **kwargs: object
-    ) -> object:
-        with _as_asked_in(_extra_args(params)):
-            return process(processor, request_id, prompt, params, *args, **kwargs)
+def _for_each_prompt(
+    add: Function, llm: object, prompts: Iterable[object], params: Sequence[object], **kwargs: object
+) -> object:
+    def rendered(rest: Iterator[object]) -> Iterator[object]:
+        for one in params:
+            with _as_asked_in(_extra_args(one)):
+                prompt = next(rest, None)
+            if prompt is not None:
+                yield prompt
+        yield from rest
 
-    return process_inputs
+    return add(llm, rendered(iter(prompts)), params, **kwargs)
+
+
+def _for_a_raw_prompt(
+    process: Function,
+    processor: InputProcessor,
+    request_id: str,
+    prompt: object,
+    params: object,
+    *args: object,
+    **kwargs: object,
+) -> object:
+    with _as_asked_in(_extra_args(params)):
+        return process(processor, request_id, prompt, params, *args, **kwargs)

@@ -1,6 +1,5 @@
 """The scheduler's part in restores from the tiers: who waits, who goes first, and who gives up."""
 
-import logging
 from typing import TYPE_CHECKING, cast
 
 from typing_extensions import override
@@ -11,6 +10,7 @@ from vllm.v1.request import Request, RequestStatus
 from vllm_ascend_cache.adapters.events.publisher import KVEventPublisher
 from vllm_ascend_cache.adapters.scheduler.invalidation import Invalidator
 from vllm_ascend_cache.adapters.scheduler.retention import RetentionQueue
+from vllm_ascend_cache.common.log import logger
 from vllm_ascend_cache.kv_offload.scheduler.prefetch_queue import QueueOrder
 from vllm_ascend_cache.kv_offload.scheduler.request_state import RequestTierState
 from vllm_ascend_cache.request_options import RequestOptions
@@ -18,8 +18,6 @@ from vllm_ascend_cache.upstream import compat
 
 if TYPE_CHECKING:
     from vllm_ascend_cache.adapters.connector.connector import AscendCacheConnector
-
-logger = logging.getLogger("vllm.ascend_cache")
 
 # A refusal can be due to the step itself, or to one that is still in flight.
 _STEPS_FOR_A_STALL = 3

@@ -1,6 +1,5 @@
 """Our scheduler. It overrides each of vLLM's methods once, and the body shows the order in which its parts act."""
 
-import logging
 from typing import Any
 
 from typing_extensions import override
@@ -22,10 +21,9 @@ from vllm_ascend_cache.adapters.scheduler.retention import RetentionQueue
 from vllm_ascend_cache.adapters.scheduler.stats import BlockMetrics
 from vllm_ascend_cache.adapters.scheduler.tracing import RequestTrace
 from vllm_ascend_cache.adapters.scheduler.watched_pool import PoolListeners
+from vllm_ascend_cache.common.log import logger
 from vllm_ascend_cache.upstream import compat, our_config
 from vllm_ascend_cache.upstream.mixins import SchedulerMixin
-
-logger = logging.getLogger("vllm.ascend_cache")
 
 _UNBLOCKED = (RequestStatus.WAITING, RequestStatus.PREEMPTED)
 
@@ -74,7 +72,7 @@ class AscendCacheScheduler(SchedulerMixin):
         self._follow_weights()
         for erased in self.restores.before_step():
             self._stop_caching(erased)
-        self.keys.refresh()
+        self.keys.lora.refresh()
         self.admission_gate.before_step()
         self._is_scheduling = True
         step = super().schedule(*args, **kwargs)
@@ -117,7 +115,7 @@ class AscendCacheScheduler(SchedulerMixin):
 
     @override
     def shutdown(self) -> None:
-        self.keys.close()
+        self.keys.lora.close()
         self.trace.close()
         super().shutdown()
         if self.events:
@@ -146,7 +144,7 @@ class AscendCacheScheduler(SchedulerMixin):
     @override
     def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
         options = self.cache_options.of(request)
-        self.keys.remove(request)
+        self.keys.lora.remove(request)
         if self.retention_queue and options.has_priority:
             self.retention_queue.prioritize(request, options.priority, options.ttl)
         self.trace.write(request)
@@ -184,7 +182,7 @@ class AscendCacheScheduler(SchedulerMixin):
             return super()._handle_blocked_waiting_request(request) and not self._is_parked(request)
 
     def _is_parked(self, request: Request) -> bool:
-        return self.keys.is_pending(request) or self.restores.is_parked(request)
+        return self.keys.lora.is_hashing(request) or self.restores.is_parked(request)
 
     def _follow_weights(self) -> None:
         if not self.keys.has_new_weights:

@@ -1,6 +1,5 @@
 """The block manager's metrics, and its line in the log."""
 
-import logging
 import time
 
 from vllm import envs
@@ -11,12 +10,11 @@ from vllm_ascend_cache.adapters import metrics
 from vllm_ascend_cache.adapters.scheduler.gate import AdmissionGate
 from vllm_ascend_cache.adapters.scheduler.retention import RetentionQueue
 from vllm_ascend_cache.adapters.scheduler.saved_time import SavedTimeMeter
+from vllm_ascend_cache.common.log import logger
 from vllm_ascend_cache.eviction import RetentionStats
 from vllm_ascend_cache.metrics.publishing import Publisher
 from vllm_ascend_cache.metrics.series import BLOCK_SERIES, SAVED_SERIES, BlockStats
 from vllm_ascend_cache.upstream import compat
-
-logger = logging.getLogger("vllm.ascend_cache")
 
 # Summing the reserve visits every running request, which is too much to do in each step for a gauge.
 _STEPS_PER_RESERVE_GAUGE = 16

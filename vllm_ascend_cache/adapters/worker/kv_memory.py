@@ -1,6 +1,5 @@
 """Sizes the KV cache. The stock 310P worker gives it half of the memory that is left, whatever the flags say."""
 
-import logging
 from collections.abc import Callable
 from importlib import import_module
 from types import SimpleNamespace
@@ -10,6 +9,7 @@ import torch
 from typing_extensions import override
 
 from vllm_ascend_cache import settings
+from vllm_ascend_cache.common.log import logger
 from vllm_ascend_cache.common.sizes import gib
 from vllm_ascend_cache.sampling.core import SamplerCore
 from vllm_ascend_cache.sampling.penalties import TokenCounts
@@ -21,8 +21,6 @@ if TYPE_CHECKING:
     from vllm_ascend._310p.worker_310p import NPUWorker310 as _Worker
 else:
     _Worker = object
-
-logger = logging.getLogger("vllm.ascend_cache")
 
 # Writing a slice of a FRACTAL_NZ tensor, as stock does for a hybrid model, keeps this many copies of all of it.
 _COPIES_IN_A_CONVERSION = 2

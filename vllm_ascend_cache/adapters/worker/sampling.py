@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from copy import copy
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from vllm.config import VllmConfig
+from vllm.v1.core.sched.output import SchedulerOutput
 
 from vllm_ascend_cache import settings
 from vllm_ascend_cache.sampling.core import SamplerCore
@@ -13,10 +15,6 @@ from vllm_ascend_cache.sampling.rows import GREEDY_BELOW, Options, Row, has_pena
 from vllm_ascend_cache.sampling.seeds import SeedSource, as_int64
 from vllm_ascend_cache.sampling.thinking import Markers
 from vllm_ascend_cache.upstream import compat
-
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
-    from vllm.v1.core.sched.output import SchedulerOutput
 
 
 class Sampling(NamedTuple):
@@ -33,7 +31,7 @@ class Sampling(NamedTuple):
     grammar: np.ndarray | None = None
 
 
-def core_for(config: "VllmConfig") -> SamplerCore:
+def core_for(config: VllmConfig) -> SamplerCore:
     """Call in a worker, after its process groups exist."""
     from vllm.distributed import get_tensor_model_parallel_rank
 
@@ -48,11 +46,11 @@ def core_for(config: "VllmConfig") -> SamplerCore:
     return SamplerCore(config.model_config.logprobs_mode, settings.current().full_sort, report, markers)
 
 
-def seeds_for(config: "VllmConfig") -> SeedSource:
+def seeds_for(config: VllmConfig) -> SeedSource:
     return SeedSource(config.model_config.seed or 0, config.parallel_config.data_parallel_index)
 
 
-def seed_new_requests(step: "SchedulerOutput", seeds: SeedSource) -> None:
+def seed_new_requests(step: SchedulerOutput, seeds: SeedSource) -> None:
     """Give every request that draws a seed, so that the stock runner makes it a generator."""
     for request_id in step.finished_req_ids:
         seeds.forget(request_id)
@@ -65,7 +63,7 @@ def seed_new_requests(step: "SchedulerOutput", seeds: SeedSource) -> None:
         request.sampling_params.seed = seeds.seed_for(request.req_id) if params.seed is None else as_int64(params.seed)
 
 
-def note_prompts(step: "SchedulerOutput", prompts: dict[str, Sequence[int]]) -> None:
+def note_prompts(step: SchedulerOutput, prompts: dict[str, Sequence[int]]) -> None:
     """Keep the prompts that the core will read. An embedded position has no token, so no penalty applies to one."""
     for request_id in step.finished_req_ids:
         prompts.pop(request_id, None)

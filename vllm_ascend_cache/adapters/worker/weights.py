@@ -34,7 +34,7 @@ class WatchedRunner(_Runner):
             super().load_model(*args, **kwargs)
         self._weight_versions = our_config.weight_versions(self.vllm_config)
         if self.lora_config:
-            patches.wrap(self.lora_manager, "_load_adapter", self._announcing)
+            patches.around(self.lora_manager, "_load_adapter", self._announcing)
 
     def weights_will_change(self) -> None:
         self._weight_versions.weights_change()
@@ -44,16 +44,13 @@ class WatchedRunner(_Runner):
         self.weights_will_change()
         super().reload_weights(*args, **kwargs)
 
-    def _announcing(self, load: Callable[["LoRARequest"], object]) -> Callable[["LoRARequest"], object]:
-        def load_adapter(adapter: "LoRARequest") -> object:
-            before = lora_files.mark_of(adapter)
-            loaded = load(adapter)
-            after = lora_files.mark_of(adapter)
-            mark = after if after and before in (None, after) else lora_files.unknown_mark()
-            self._weight_versions.adapter_loaded(adapter.lora_int_id, mark)
-            return loaded
-
-        return load_adapter
+    def _announcing(self, load: Callable[["LoRARequest"], object], adapter: "LoRARequest") -> object:
+        before = lora_files.mark_of(adapter)
+        loaded = load(adapter)
+        after = lora_files.mark_of(adapter)
+        mark = after if after and before in (None, after) else lora_files.unknown_mark()
+        self._weight_versions.adapter_loaded(adapter.lora_int_id, mark)
+        return loaded
 
 
 class WatchedWorker(_Worker):

@@ -1,17 +1,15 @@
 """Whether a tier's storage is worth asking."""
 
-import logging
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from math import inf
 
+from vllm_ascend_cache.common.log import logger
 from vllm_ascend_cache.kv_offload.io.runtime import Runtime
 from vllm_ascend_cache.metrics.group import MetricGroup
 from vllm_ascend_cache.storage.base import Unreachable
 from vllm_ascend_cache.storage.format import Damaged
-
-logger = logging.getLogger("vllm.ascend_cache")
 
 _SECONDS_PER_WARNING = 60
 

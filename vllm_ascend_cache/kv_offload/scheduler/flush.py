@@ -3,11 +3,10 @@
 import logging
 from collections.abc import Sequence
 
+from vllm_ascend_cache.common.log import logger
 from vllm_ascend_cache.kv_offload.io.runtime import Runtime
 from vllm_ascend_cache.kv_offload.scheduler.host import HostTier
 from vllm_ascend_cache.kv_offload.scheduler.secondary import SecondaryTier
-
-logger = logging.getLogger("vllm.ascend_cache")
 
 FLUSH_SECONDS = 60
 # With nothing queued, a writer that is scanning a directory or waiting for a dead store must not hold up the stop.

@@ -1,12 +1,12 @@
 """One engine's tiers, as its scheduler sees them."""
 
-import logging
 import secrets
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
 
+from vllm_ascend_cache.common.log import logger
 from vllm_ascend_cache.eviction import RetentionPolicy
 from vllm_ascend_cache.kv_events.ledger import Ledger, StorageClaims
 from vllm_ascend_cache.kv_offload.io.health import TierHealth
@@ -24,8 +24,6 @@ from vllm_ascend_cache.metrics.group import MetricGroup, PublisherFor
 from vllm_ascend_cache.metrics.series import COPY_METRICS, TIER_METRICS_OF, tier_series
 from vllm_ascend_cache.storage.format import NAMESPACE_BYTES
 from vllm_ascend_cache.storage.tags import Tag
-
-logger = logging.getLogger("vllm.ascend_cache")
 
 # By then, every other engine whose storage answers has seen a reset.
 _SECONDS_FOR_OTHER_ENGINES = 2 * POLL_SECONDS

@@ -6,32 +6,28 @@ Lines: 0.23.
 Report: https://github.com/vllm-project/vllm/pull/47312
 """
 
-import logging
-
 import torch
 from typing_extensions import override
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
 
+from vllm_ascend_cache.common.log import logger
 from vllm_ascend_cache.upstream import patches
-
-logger = logging.getLogger("vllm.ascend_cache")
 
 
 def install() -> None:
-    patches.wrap(StructuredOutputManager, "_create_grammar", _failing_alone)
+    patches.around(StructuredOutputManager, "_create_grammar", _failing_alone)
 
 
-def _failing_alone(create: patches.Function) -> patches.Function:
-    def create_grammar(manager: StructuredOutputManager, request: Request) -> StructuredOutputGrammar:
-        try:
-            return create(manager, request)
-        except Exception as error:
-            logger.warning("Request %r fails, since its grammar does not compile: %.300r", request.request_id, error)
-            return _RejectingGrammar()
-
-    return create_grammar
+def _failing_alone(
+    create: patches.Function, manager: StructuredOutputManager, request: Request
+) -> StructuredOutputGrammar:
+    try:
+        return create(manager, request)
+    except Exception as error:
+        logger.warning("Request %r fails, since its grammar does not compile: %.300r", request.request_id, error)
+        return _RejectingGrammar()
 
 
 @patches.checked

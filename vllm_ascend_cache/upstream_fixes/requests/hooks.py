@@ -9,7 +9,7 @@ from vllm.config import VllmConfig
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.input_processor import InputProcessor
 
-from vllm_ascend_cache.upstream.patches import Function, wrap
+from vllm_ascend_cache.upstream.patches import Function, around
 from vllm_ascend_cache.upstream_fixes.requests.refusal import as_refusals
 
 Params = SamplingParams | PoolingParams
@@ -24,7 +24,7 @@ def before_options(check: Callable[[Params, InputProcessor], None]) -> None:
         with as_refusals():
             return stock(processor, params, *args, **kwargs)
 
-    _around("_validate_params", validate)
+    around(InputProcessor, "_validate_params", validate)
 
 
 @cache
@@ -34,7 +34,7 @@ def before_prompt(check: Callable[[Prompt, VllmConfig], None]) -> None:
             check(prompt, processor.vllm_config)
         stock(processor, prompt, prompt_type)
 
-    _around("_validate_model_input", validate)
+    around(InputProcessor, "_validate_model_input", validate)
 
 
 @cache
@@ -48,8 +48,4 @@ def after_request(finish: Callable[[EngineCoreRequest, VllmConfig, object], None
         finish(request, processor.vllm_config, prompt)
         return request
 
-    _around("process_inputs", process)
-
-
-def _around(name: str, ours: Function) -> None:
-    wrap(InputProcessor, name, lambda stock: lambda *args, **kwargs: ours(stock, *args, **kwargs))
+    around(InputProcessor, "process_inputs", process)

@@ -9,14 +9,13 @@ from vllm_ascend_cache.upstream import patches
 
 
 def install(_: object) -> None:
-    patches.wrap(AnthropicServingMessages, "create_messages", _returning_refusals)
+    patches.around(AnthropicServingMessages, "create_messages", _returning_refusals)
 
 
-def _returning_refusals(create: patches.Function) -> patches.Function:
-    async def create_messages(serving: AnthropicServingMessages, *args: object, **kwargs: object) -> object:
-        try:
-            return await create(serving, *args, **kwargs)
-        except ValueError as error:
-            return serving.create_error_response(error)
-
-    return create_messages
+async def _returning_refusals(
+    create: patches.Function, serving: AnthropicServingMessages, *args: object, **kwargs: object
+) -> object:
+    try:
+        return await create(serving, *args, **kwargs)
+    except ValueError as error:
+        return serving.create_error_response(error)

@@ -3,7 +3,6 @@
 Lines: all.
 """
 
-import logging
 import math
 from collections.abc import Iterator
 
@@ -14,11 +13,10 @@ from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.input_processor import InputProcessor
 
 from vllm_ascend_cache import request_options
+from vllm_ascend_cache.common.log import logger
 from vllm_ascend_cache.upstream import compat
 from vllm_ascend_cache.upstream_fixes.requests import hooks
 from vllm_ascend_cache.upstream_fixes.requests.refusal import Refusal
-
-logger = logging.getLogger("vllm.ascend_cache")
 
 # The device's buffers hold float32.
 _FLOAT32_MAX = 3.4e38
@@ -115,7 +113,7 @@ def _problems(params: SamplingParams, config: VllmConfig, has_tokenizer: bool) -
     if params.bad_words and not has_tokenizer:
         yield "bad_words", "needs a tokenizer, and the engine was started with --skip-tokenizer-init"
     # vllm-ascend accepts this on the 310P, and then ignores it.
-    if compat.trace_decode_token_ids(params):
+    if not compat.is_before("0.30") and params.trace_decode_token_ids:
         yield "trace_decode_token_ids", "is not supported on the Ascend 310P"
 
     for name, is_read in _transfer_params_that_are_no_objects(params, config):

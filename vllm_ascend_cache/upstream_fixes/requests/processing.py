@@ -18,16 +18,15 @@ _MOST_PIXELS_A_TOKEN = 64 * 64
 
 def install(_: object) -> None:
     for name in ("_process_tokens", "_process_tokens_async"):
-        patches.wrap(BaseRenderer, name, _checking)
+        patches.around(BaseRenderer, name, _checking)
 
 
-def _checking(process: patches.Function) -> patches.Function:
-    def process_tokens(renderer: BaseRenderer, prompt: Mapping[str, object], **kwargs: object) -> object:
-        if prompt.get("multi_modal_data"):
-            _check(prompt.get("mm_processor_kwargs"), renderer.model_config)
-        return process(renderer, prompt, **kwargs)
-
-    return process_tokens
+def _checking(
+    process: patches.Function, renderer: BaseRenderer, prompt: Mapping[str, object], **kwargs: object
+) -> object:
+    if prompt.get("multi_modal_data"):
+        _check(prompt.get("mm_processor_kwargs"), renderer.model_config)
+    return process(renderer, prompt, **kwargs)
 
 
 def _check(options: object, model: ModelConfig) -> None:

@@ -28,9 +28,9 @@ _COPIED = ("lora_request", "trace_headers", "priority", "data_parallel_rank", "s
 
 def install(engine: AsyncLLM) -> None:
     patches.wrap(AsyncLLM, "generate", _processing_at_once)
-    patches.wrap(OpenAIServingResponses, "_generate_with_builtin_tools", _processing_a_response_at_once)
+    patches.around(OpenAIServingResponses, "_generate_with_builtin_tools", _processing_a_response_at_once)
     patches.wrap(BeamSearchOnlineMixin, "beam_search", _checking_a_beam_search_at_once)
-    patches.wrap(engine.input_processor, "process_inputs", _reusing)
+    patches.around(engine.input_processor, "process_inputs", _reusing)
 
 
 def _processing_at_once(generate: Function) -> Function:
@@ -45,15 +45,11 @@ def _processing_at_once(generate: Function) -> Function:
     return generate_processed
 
 
-def _processing_a_response_at_once(generate: Function) -> Function:
+def _processing_a_response_at_once(generate: Function, serving: OpenAIServingResponses, **given: Any) -> object:
     """/v1/responses does not even call the engine until its stream is read."""
-
-    def generate_with_builtin_tools(serving: OpenAIServingResponses, **given: Any) -> object:
-        engine = cast(AsyncLLM, serving.engine_client)
-        given["engine_input"] = _processed(engine, given["engine_input"], given["sampling_params"], given)
-        return generate(serving, **given)
-
-    return generate_with_builtin_tools
+    engine = cast(AsyncLLM, serving.engine_client)
+    given["engine_input"] = _processed(engine, given["engine_input"], given["sampling_params"], given)
+    return generate(serving, **given)
 
 
 def _checking_a_beam_search_at_once(search: Function) -> Function:
@@ -80,15 +76,18 @@ def _processed(engine: AsyncLLM, prompt: object, params: SamplingParams, given: 
     return {**rendered, _PROCESSED: request}
 
 
-def _reusing(process: Function) -> Function:
-    def process_inputs(
-        request_id: str, prompt: object, params: object, supported_tasks: Collection[str], *args: object, **kw: object
-    ) -> object:
-        request = prompt.pop(_PROCESSED, None) if isinstance(prompt, dict) else None
-        # `_processed` cannot ask the engine for its tasks, and a model that does not generate must still refuse.
-        if request is None or set(supported_tasks).isdisjoint(GENERATION_TASKS):
-            return process(request_id, prompt, params, supported_tasks, *args, **kw)
-        # /v1/responses has renamed the request by now, and 0.35 may have dropped its trace headers.
-        return msgspec.structs.replace(request, request_id=request_id, trace_headers=kw.get("trace_headers"))
-
-    return process_inputs
+def _reusing(
+    process: Function,
+    request_id: str,
+    prompt: object,
+    params: object,
+    supported_tasks: Collection[str],
+    *args: object,
+    **kw: object,
+) -> object:
+    request = prompt.pop(_PROCESSED, None) if isinstance(prompt, dict) else None
+    # `_processed` cannot ask the engine for its tasks, and a model that does not generate must still refuse.
+    if request is None or set(supported_tasks).isdisjoint(GENERATION_TASKS):
+        return process(request_id, prompt, params, supported_tasks, *args, **kw)
+    # /v1/responses has renamed the request by now, and 0.35 may have dropped its trace headers.
+    return msgspec.structs.replace(request, request_id=request_id, trace_headers=kw.get("trace_headers"))

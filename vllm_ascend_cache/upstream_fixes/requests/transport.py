@@ -6,6 +6,7 @@ Lines: all.
 """
 
 from collections.abc import Iterator
+from copy import copy
 
 import msgspec
 from vllm import PoolingParams, SamplingParams, envs
@@ -30,7 +31,10 @@ def install(_: VllmConfig) -> None:
 def _check_params(params: hooks.Params, _: object) -> None:
     if isinstance(params, SamplingParams):
         _check_depth(params.extra_args)
-        params = compat.without_arrays(params)
+        if not compat.is_before("0.35"):
+            # vLLM has yet to check this option, and to turn it into an array.
+            params = copy(params)
+            params.prompt_logprob_token_ids = None
     if isinstance(params, SamplingParams | PoolingParams):
         _check(params, SamplingParams if isinstance(params, SamplingParams) else PoolingParams)
 

@@ -5,7 +5,6 @@ vLLM's check at start-up lets that happen, since it counts the block that is onl
 Lines: all.
 """
 
-import logging
 from typing import Protocol
 
 from typing_extensions import override
@@ -14,9 +13,8 @@ from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
+from vllm_ascend_cache.common.log import logger
 from vllm_ascend_cache.upstream.mixins import SchedulerMixin
-
-logger = logging.getLogger("vllm.ascend_cache")
 
 # A refusal can be due to a step that is still in flight.
 _REFUSALS_TO_GIVE_UP = 10

@@ -36,8 +36,8 @@ def flush_at_stop(config: VllmConfig, tiers: TierManager) -> None:
 def install() -> None:
     # Both come before vLLM gives up its signal handlers. After a signal to the process group, the parent's own
     # SIGTERM is still to come, and would end a flush in the connector's `shutdown`.
-    patches.wrap(EngineCoreProc, "_handle_shutdown", _flushing_after_the_last_step)
-    patches.wrap(EngineCoreProc, "_send_engine_dead", _flushing_after_a_failure)
+    patches.around(EngineCoreProc, "_handle_shutdown", _flushing_after_the_last_step)
+    patches.around(EngineCoreProc, "_send_engine_dead", _flushing_after_a_failure)
 
 
 def _tiers_of(core: EngineCoreProc) -> TierManager | None:
@@ -47,22 +47,19 @@ def _tiers_of(core: EngineCoreProc) -> TierManager | None:
     return core.scheduler.connector.side.tiers  # type: ignore[attr-defined]
 
 
-def _flushing_after_the_last_step(handle: Callable[..., bool]) -> Callable[..., bool]:
-    def handle_shutdown(core: EngineCoreProc) -> bool:
-        goes_on = handle(core)
-        if core.is_running() or not (tiers := _tiers_of(core)):
-            return goes_on
-        tiers.flush.begin()
-        if not goes_on:
-            while tiers.is_writing and tiers.flush.seconds_left > 0:
-                _refuse_a_request(core)
-            tiers.close()
-        elif tiers.flush.seconds_left <= 0 and not tiers.flush.is_reported:
-            # Requests have used up the time, and the kill is near.
-            tiers.flush.report()
+def _flushing_after_the_last_step(handle: Callable[..., bool], core: EngineCoreProc) -> bool:
+    goes_on = handle(core)
+    if core.is_running() or not (tiers := _tiers_of(core)):
         return goes_on
-
-    return handle_shutdown
+    tiers.flush.begin()
+    if not goes_on:
+        while tiers.is_writing and tiers.flush.seconds_left > 0:
+            _refuse_a_request(core)
+        tiers.close()
+    elif tiers.flush.seconds_left <= 0 and not tiers.flush.is_reported:
+        # Requests have used up the time, and the kill is near.
+        tiers.flush.report()
+    return goes_on
 
 
 def _refuse_a_request(core: EngineCoreProc) -> None:
@@ -74,15 +71,11 @@ def _refuse_a_request(core: EngineCoreProc) -> None:
             core._handle_client_request(kind, request)
 
 
-def _flushing_after_a_failure(send: Callable[..., None]) -> Callable[..., None]:
+def _flushing_after_a_failure(send: Callable[..., None], core: EngineCoreProc) -> None:
     """A signal to the process group ends the workers first, which is a failure to the engine. The host tier lives."""
-
-    def send_engine_dead(core: EngineCoreProc) -> None:
-        send(core)
-        if tiers := _tiers_of(core):
-            tiers.close()
-
-    return send_engine_dead
+    send(core)
+    if tiers := _tiers_of(core):
+        tiers.close()
 
 
 def _close(reference: "weakref.ref[TierManager]", pid: int) -> None:

@@ -34,14 +34,15 @@ def install(config: "VllmConfig") -> None:
 
 def spare_the_wait_for_a_start(config: "VllmConfig") -> None:
     if has_flush(config):
-        patches.wrap(import_module("vllm.v1.engine.utils"), "wait_for_engine_startup", _not_waiting_for_a_start)
+        patches.around(import_module("vllm.v1.engine.utils"), "wait_for_engine_startup", _not_waiting_for_a_start)
 
 
 def install_in_supervisor() -> None:
     """The supervisor of --data-parallel-multi-port-external-lb builds no configuration, so it is patched on loading."""
     # `vllm serve` has imported it by now. Importing it here would load the HTTP server into every engine and worker.
-    if module := sys.modules.get(compat.supervisor_module()):
-        patches.wrap(module.DPSupervisor, "_shutdown_children", _supervising)
+    package = "openai" if compat.is_before("0.30") else "launchers"
+    if module := sys.modules.get(f"vllm.entrypoints.{package}.dp_supervisor"):
+        patches.around(module.DPSupervisor, "_shutdown_children", _supervising)
 
 
 @functools.cache
@@ -50,9 +51,9 @@ def _install() -> None:
     from vllm.v1.engine.async_llm import AsyncLLM
     from vllm.v1.engine.core_client import BackgroundResources
 
-    patches.wrap(utils.CoreEngineProcManager, "__init__", _waiting_at_exit)
-    patches.wrap(utils.CoreEngineProcManager, "shutdown", _waiting)
-    patches.wrap(BackgroundResources, "__call__", _stopping_engines_first)
+    patches.around(utils.CoreEngineProcManager, "__init__", _waiting_at_exit)
+    patches.around(utils.CoreEngineProcManager, "shutdown", _waiting)
+    patches.around(BackgroundResources, "__call__", _stopping_engines_first)
     errored = patches.replace(AsyncLLM, "errored", property(lambda llm: errored.fget(llm) or _is_only_flushing(llm)))
 
 
@@ -62,66 +63,55 @@ def _is_only_flushing(llm: "AsyncLLM") -> bool:
     return manager in _timeouts and not _timeouts[manager] and manager.manager_stopped.is_set()
 
 
-def _waiting_at_exit(init: Callable[..., None]) -> Callable[..., None]:
-    def __init__(manager: "CoreEngineProcManager", *args: object, vllm_config: "VllmConfig", **kwargs: object) -> None:
-        init(manager, *args, vllm_config=vllm_config, **kwargs)
-        if not has_flush(vllm_config):
-            return
-        _timeouts[manager] = vllm_config.shutdown_timeout
-        if finalizer := manager._finalizer.detach():
-            _, stop, arguments, _ = finalizer
-            waiting = functools.partial(cast(patches.Function, stop), timeout=seconds_to_live(_timeouts[manager]))
-            manager._finalizer = weakref.finalize(manager, waiting, *arguments)
-
-    return __init__
-
-
-def _waiting(stop: Callable[..., None]) -> Callable[..., None]:
-    def shutdown(manager: "CoreEngineProcManager", timeout: float | None = None) -> None:
-        # With a positive --shutdown-timeout, 0 means that it has been used up.
-        if manager in _timeouts and (timeout is None or timeout == _timeouts[manager] == 0):
-            timeout = seconds_to_live(_timeouts[manager])
-        stop(manager, timeout)
-
-    return shutdown
+def _waiting_at_exit(
+    init: Callable[..., None],
+    manager: "CoreEngineProcManager",
+    *args: object,
+    vllm_config: "VllmConfig",
+    **kwargs: object,
+) -> None:
+    init(manager, *args, vllm_config=vllm_config, **kwargs)
+    if not has_flush(vllm_config):
+        return
+    _timeouts[manager] = vllm_config.shutdown_timeout
+    if finalizer := manager._finalizer.detach():
+        _, stop, arguments, _ = finalizer
+        waiting = functools.partial(cast(patches.Function, stop), timeout=seconds_to_live(_timeouts[manager]))
+        manager._finalizer = weakref.finalize(manager, waiting, *arguments)
 
 
-def _stopping_engines_first(clean_up: Callable[..., None]) -> Callable[..., None]:
+def _waiting(stop: Callable[..., None], manager: "CoreEngineProcManager", timeout: float | None = None) -> None:
+    # With a positive --shutdown-timeout, 0 means that it has been used up.
+    if manager in _timeouts and (timeout is None or timeout == _timeouts[manager] == 0):
+        timeout = seconds_to_live(_timeouts[manager])
+    stop(manager, timeout)
+
+
+def _stopping_engines_first(clean_up: Callable[..., None], resources: "BackgroundResources") -> None:
     """From 0.30 on, an `LLM` that is deleted passes a default of 5 s, which would pass for the user's timeout."""
-
-    def __call__(resources: "BackgroundResources") -> None:
-        if (manager := resources.engine_manager) and manager in _timeouts:
-            resources.engine_dead = True
-            manager.shutdown()
-        clean_up(resources)
-
-    return __call__
+    if (manager := resources.engine_manager) and manager in _timeouts:
+        resources.engine_dead = True
+        manager.shutdown()
+    clean_up(resources)
 
 
-def _not_waiting_for_a_start(wait: Callable[..., None]) -> Callable[..., None]:
+def _not_waiting_for_a_start(wait: Callable[..., None], *args: object) -> None:
     """On 0.35, an engine that is told to stop first finishes loading its model. It has no blocks to wait for."""
-
-    def wait_for_engine_startup(*args: object) -> None:
-        try:
-            wait(*args)
-        except BaseException:
-            manager = cast("CoreEngineProcManager", cast("CoreEngineLaunch", args[-1]).engine_manager)
-            if manager in _timeouts:
-                del _timeouts[manager]
-                manager.shutdown()
-            raise
-
-    return wait_for_engine_startup
+    try:
+        wait(*args)
+    except BaseException:
+        manager = cast("CoreEngineProcManager", cast("CoreEngineLaunch", args[-1]).engine_manager)
+        if manager in _timeouts:
+            del _timeouts[manager]
+            manager.shutdown()
+        raise
 
 
-def _supervising(stop: Callable[..., Awaitable[None]]) -> Callable[..., Awaitable[None]]:
-    async def shutdown_children(supervisor: "DPSupervisor") -> None:
-        seconds = supervisor.args.shutdown_timeout
-        # A wrong setting is what has stopped the servers, and they have reported it.
-        with suppress(settings.SettingError):
-            if settings.current().enable and tier_specs.names(settings.current()):
-                seconds = seconds_to_live(seconds)
-        with patches.overridden(supervisor.args, "shutdown_timeout", seconds):
-            await stop(supervisor)
-
-    return shutdown_children
+async def _supervising(stop: Callable[..., Awaitable[None]], supervisor: "DPSupervisor") -> None:
+    seconds = supervisor.args.shutdown_timeout
+    # A wrong setting is what has stopped the servers, and they have reported it.
+    with suppress(settings.SettingError):
+        if settings.current().enable and tier_specs.names(settings.current()):
+            seconds = seconds_to_live(seconds)
+    with patches.overridden(supervisor.args, "shutdown_timeout", seconds):
+        await stop(supervisor)

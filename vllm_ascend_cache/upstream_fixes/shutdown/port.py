@@ -11,13 +11,11 @@ import socket
 import sys
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+
+from vllm.config import VllmConfig
 
 from vllm_ascend_cache.upstream import compat, patches
 from vllm_ascend_cache.upstream_fixes.shutdown.timeouts import has_flush
-
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
 
 _sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
 _to_close_in_a_fork: list[socket.socket] = []
@@ -26,12 +24,13 @@ _to_close_in_a_fork: list[socket.socket] = []
 def remember_sockets() -> None:
     """`vllm serve` binds its socket before it builds a configuration."""
     # A server has imported it by now. Importing it here would load the HTTP server into every engine and worker.
-    if module := sys.modules.get(compat.server_socket_module()):
+    path = "openai.api_server" if compat.is_before("0.30") else "launchers.launcher"
+    if module := sys.modules.get(f"vllm.entrypoints.{path}"):
         for name in ("create_server_socket", "create_server_unix_socket"):
-            patches.wrap(module, name, _remembering)
+            patches.around(module, name, _remembering)
 
 
-def install(config: "VllmConfig") -> None:
+def install(config: VllmConfig) -> None:
     if has_flush(config):
         _close_unused_sockets()
 
@@ -44,28 +43,22 @@ def _close_unused_sockets() -> None:
 
     os.register_at_fork(after_in_child=_close_in_a_fork)
     for starter in (CoreEngineProcManager, DPCoordinator):
-        patches.wrap(starter, "__init__", _forking_without_sockets)
+        patches.around(starter, "__init__", _forking_without_sockets)
     for manager in (APIServerProcessManager, RustFrontendProcessManager):
-        patches.wrap(manager, "shutdown", _closing_the_parents_sockets)
+        patches.around(manager, "shutdown", _closing_the_parents_sockets)
 
 
-def _remembering(create: Callable[..., socket.socket]) -> Callable[..., socket.socket]:
-    def create_socket(*args: object, **kwargs: object) -> socket.socket:
-        _sockets.add(created := create(*args, **kwargs))
-        return created
-
-    return create_socket
+def _remembering(create: Callable[..., socket.socket], *args: object, **kwargs: object) -> socket.socket:
+    _sockets.add(created := create(*args, **kwargs))
+    return created
 
 
-def _forking_without_sockets(init: Callable[..., None]) -> Callable[..., None]:
-    def __init__(*args: object, **kwargs: object) -> None:
-        _to_close_in_a_fork.extend(_sockets)
-        try:
-            init(*args, **kwargs)
-        finally:
-            _to_close_in_a_fork.clear()
-
-    return __init__
+def _forking_without_sockets(init: Callable[..., None], *args: object, **kwargs: object) -> None:
+    _to_close_in_a_fork.extend(_sockets)
+    try:
+        init(*args, **kwargs)
+    finally:
+        _to_close_in_a_fork.clear()
 
 
 def _close_in_a_fork() -> None:
@@ -73,12 +66,8 @@ def _close_in_a_fork() -> None:
         _to_close_in_a_fork.pop().close()
 
 
-def _closing_the_parents_sockets(stop: Callable[..., None]) -> Callable[..., None]:
+def _closing_the_parents_sockets(stop: Callable[..., None], *args: object, **kwargs: object) -> None:
     """The parent of several API servers binds the socket for them, and stays until the engines have gone."""
-
-    def shutdown(*args: object, **kwargs: object) -> None:
-        for one in _sockets:
-            one.close()
-        stop(*args, **kwargs)
-
-    return shutdown
+    for one in _sockets:
+        one.close()
+    stop(*args, **kwargs)

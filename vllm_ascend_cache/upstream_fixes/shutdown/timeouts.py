@@ -1,8 +1,7 @@
 """How long a stop may take. The engine and the process that would kill it both work this out."""
 
-from typing import TYPE_CHECKING
-
 from vllm import envs
+from vllm.config import VllmConfig
 
 from vllm_ascend_cache import settings
 from vllm_ascend_cache.kv_offload import tier_specs
@@ -10,16 +9,13 @@ from vllm_ascend_cache.kv_offload.scheduler.flush import FLUSH_SECONDS
 from vllm_ascend_cache.upstream import compat
 from vllm_ascend_cache.upstream.our_config import has_our_connector
 
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
-
 # Besides the flush, an engine finishes its step and ends its workers.
 _SECONDS_TO_EXIT = 15
 # Of a timeout that the user gives, this much is kept for logging the loss before the kill.
 _SECONDS_TO_REPORT = 0.5
 
 
-def has_flush(config: "VllmConfig") -> bool:
+def has_flush(config: VllmConfig) -> bool:
     return has_our_connector(config) and bool(tier_specs.names(settings.current()))
 
 

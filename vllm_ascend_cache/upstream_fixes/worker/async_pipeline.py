@@ -3,13 +3,10 @@
 Lines: 0.30.
 """
 
-import logging
-
 from vllm.engine.arg_utils import EngineArgs
 
+from vllm_ascend_cache.common.log import logger
 from vllm_ascend_cache.settings import SettingError
-
-logger = logging.getLogger("vllm.ascend_cache")
 
 
 def install(arguments: EngineArgs, changes: dict[str, object]) -> None:

@@ -19,14 +19,17 @@ class Fix(NPUModelRunner310):
         # Every other operator calls these two, or works on what they return.
         for module in (lora_ops, torch_ops) if self.lora_config else ():
             for name in ("bgmv_shrink", "bgmv_expand"):
-                patches.wrap(module, name, _adding_nothing_to_base_tokens)
+                patches.around(module, name, _adding_nothing_to_base_tokens)
         super().load_model(*args, **kwargs)
 
 
-def _adding_nothing_to_base_tokens(operator: patches.Function) -> patches.Function:
-    def masked(
-        inputs: torch.Tensor, weights: object, output: object, indices: torch.Tensor, *args: object, **kwargs: object
-    ) -> None:
-        operator(inputs.masked_fill(indices.unsqueeze(1) < 0, 0), weights, output, indices, *args, **kwargs)
-
-    return masked
+def _adding_nothing_to_base_tokens(
+    operator: patches.Function,
+    inputs: torch.Tensor,
+    weights: object,
+    output: object,
+    indices: torch.Tensor,
+    *args: object,
+    **kwargs: object,
+) -> None:
+    operator(inputs.masked_fill(indices.unsqueeze(1) < 0, 0), weights, output, indices, *args, **kwargs)

@@ -11,15 +11,12 @@ from vllm_ascend_cache.upstream import patches
 
 def install(runner: NPUModelRunner310) -> None:
     if runner.model_config.enable_prompt_embeds:
-        patches.wrap(InputBatch, "add_request", _clearing_old_tokens)
+        patches.around(InputBatch, "add_request", _clearing_old_tokens)
 
 
-def _clearing_old_tokens(add: patches.Function) -> patches.Function:
-    def add_request(batch: InputBatch, request: CachedRequestState) -> int:
-        row = add(batch, request)
-        if request.prompt_embeds is not None:
-            prompt = slice(request.num_prompt_tokens)
-            batch.token_ids_cpu[row, prompt] *= batch.is_token_ids[row, prompt]
-        return row
-
-    return add_request
+def _clearing_old_tokens(add: patches.Function, batch: InputBatch, request: CachedRequestState) -> int:
+    row = add(batch, request)
+    if request.prompt_embeds is not None:
+        prompt = slice(request.num_prompt_tokens)
+        batch.token_ids_cpu[row, prompt] *= batch.is_token_ids[row, prompt]
+    return row
