@@ -27,8 +27,8 @@ from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
 from vllm_ascend_cache import settings
-from vllm_ascend_cache.adapters import scheduler
-from vllm_ascend_cache.upstream import compat, our_config
+from vllm_ascend_cache.adapters.scheduler import selection
+from vllm_ascend_cache.upstream import compat
 
 LINE = version("vllm").rpartition(".")[0]
 IS_BEFORE_0_35 = LINE != "0.35"
@@ -142,7 +142,7 @@ class Rig:
             if stock:
                 config.scheduler_config.__class__ = SchedulerConfig
             else:
-                self.active, self.idle = scheduler.configure(config, our_config.has_our_connector(config))
+                self.active, self.idle = selection.configure(config)
             self.scheduler = self._build(kv_cache_config, block_size, hash_block_size, num_drafts)
         self.manager = self.scheduler.kv_cache_manager
         self.pool = self.manager.block_pool

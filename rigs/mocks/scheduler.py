@@ -23,6 +23,8 @@ for _module, _name in [
     ("vllm.v1.outputs", "KVConnectorOutput"),
     ("vllm.v1.outputs", "ModelRunnerOutput"),
     ("vllm.config", "KVEventsConfig"),
+    ("vllm.config", "LoadConfig"),
+    ("vllm.config", "ModelConfig"),
     ("vllm.config", "VllmConfig"),
     ("vllm.lora.request", "LoRARequest"),
     *(("vllm.distributed.kv_events", name) for name in _EVENTS),
@@ -259,7 +261,7 @@ class Scheduler:
         manager.coordinator = KVCacheCoordinator((FullAttentionManager(manager.block_pool),))
         self.block_size, self.max_model_len = BLOCK, 1000
         self.num_spec_tokens = self.num_lookahead_tokens = 0
-        self.cache_config = self.kv_events_config = None
+        self.cache_config = self.connector = self.kv_events_config = None
         self.running, self.waiting, self.requests = [], [], {}
 
     def add_request(self, request):

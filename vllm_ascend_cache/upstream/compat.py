@@ -14,15 +14,13 @@ from typing import TYPE_CHECKING
 from vllm_ascend_cache.upstream import patches, versions
 
 if TYPE_CHECKING:
-    from vllm.config import CacheConfig, ModelConfig, ReasoningConfig
+    from vllm.config import CacheConfig, ModelConfig
     from vllm.lora.request import LoRARequest
-    from vllm.v1.core.block_pool import BlockPool
     from vllm.v1.core.kv_cache_manager import KVCacheManager
     from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.core.single_type_kv_cache_manager import SingleTypeKVCacheManager
     from vllm.v1.kv_cache_interface import KVCacheGroup
     from vllm.v1.request import Request
-    from vllm_ascend._310p.worker_310p import NPUWorker310
 
 
 @cache
@@ -42,17 +40,6 @@ def tokens_server() -> ModuleType:
     return import_module(f"vllm.entrypoints.{package}.serving")
 
 
-def chat_renderer() -> type:
-    if is_before("0.30"):
-        return import_module("vllm.entrypoints.serve.render.serving").OpenAIServingRender
-    return import_module("vllm.renderers.online_renderer").OnlineRenderer
-
-
-def offline_mixin() -> type:
-    module = "offline_utils" if is_before("0.35") else "common.offline"
-    return import_module(f"vllm.entrypoints.{module}").OfflineInferenceMixin
-
-
 def takes_media(config: ModelConfig) -> bool:
     from vllm.multimodal import MULTIMODAL_REGISTRY
 
@@ -63,10 +50,6 @@ def takes_media(config: ModelConfig) -> bool:
 
 def resizes_images_on_the_device(config: ModelConfig) -> bool:
     return not is_before("0.35") and config.hf_config.model_type in ("qwen3_5", "qwen3_5_moe")
-
-
-def natural_reasoning_end(config: ReasoningConfig) -> list[int]:
-    return (config.reasoning_end_token_ids if is_before("0.30") else config.natural_reasoning_end_token_ids) or []
 
 
 def mamba_cache_mode(config: CacheConfig) -> str:
@@ -103,20 +86,6 @@ def unusual_media_options(config: ModelConfig) -> dict[str, object]:
 def is_tensorized(adapter: LoRARequest) -> bool:
     """Its weights are then not those at its path."""
     return is_before("0.35") and bool(adapter.tensorizer_config_dict)  # type: ignore[attr-defined]
-
-
-# The worker.
-
-
-def kv_budget_scale(worker: NPUWorker310) -> float:
-    """From 0.30 on, the worker shrinks its budget where groups of layers cannot share their tensors."""
-    return 1 if is_before("0.30") else worker._scale_kv_cache_memory_for_multi_group(1 << 40) / (1 << 40)
-
-
-def kv_bytes_per_budgeted_byte(worker: NPUWorker310) -> float:
-    """vLLM budgets one tensor for a hybrid model's attention and states. The 310P runners allocate one for each."""
-    scale = kv_budget_scale(worker)
-    return 2 if worker.model_config.is_hybrid and scale == 1 else 1 / scale
 
 
 # The scheduler.
@@ -206,21 +175,3 @@ def forget_restore(scheduler: Scheduler, request: Request) -> None:
         scheduler._kv_transfer_req_ids.discard(request.request_id)
         scheduler.kv_holding_waiting.remove_request(request)
         scheduler.waiting.prepend_request(request)
-
-
-# KV events.
-
-
-def event_fields_of_request(request: Request) -> dict[str, object]:
-    return {} if is_before("0.30") else {"session_id": request.session_id}
-
-
-def event_fields_of_block(pool: BlockPool, request: Request, start: int, end: int) -> dict[str, object]:
-    """What vLLM's own `BlockStored` lists for the block with these tokens."""
-    from vllm.v1.core import block_pool
-
-    if is_before("0.35"):
-        return {"extra_keys": block_pool.generate_block_hash_extra_keys(request, start, end, 0)[0]}
-    keys = block_pool.to_event_extra_keys([pool.generate_event_extra_keys(request, start, end, 0)[0]])[0]  # type: ignore[index]
-    lookahead = pool.get_lookahead_token_ids(request, end)
-    return {"extra_keys": keys} | ({"lookahead_token_ids": lookahead} if pool.num_hash_lookahead_tokens else {})

@@ -2,41 +2,40 @@
 
 import weakref
 from contextlib import AbstractContextManager, suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from vllm.config import VllmConfig
 
 from vllm_ascend_cache.common.log import logger
 from vllm_ascend_cache.common.shared_memory import Address
 from vllm_ascend_cache.common.weight_versions import WeightVersions
 from vllm_ascend_cache.upstream.patches import overridden
 
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
-
 CONNECTOR = "AscendCacheConnector"
 # An attribute of the observability config, which is pickled to every process and is part of no cache's hash.
 _WEIGHT_VERSIONS = "ascend_cache_weight_versions"
 
 
-def has_our_connector(config: "VllmConfig") -> bool:
+def has_our_connector(config: VllmConfig) -> bool:
     return config.kv_transfer_config is not None and config.kv_transfer_config.kv_connector == CONNECTOR
 
 
-def connector_options(config: "VllmConfig") -> dict[str, Any]:
+def connector_options(config: VllmConfig) -> dict[str, Any]:
     """Those of our connector: the user's, and what `adapters/connector/arguments.py` has worked out."""
     assert config.kv_transfer_config is not None
     return config.kv_transfer_config.kv_connector_extra_config
 
 
-def is_prefill_instance(config: "VllmConfig") -> bool:
+def is_prefill_instance(config: VllmConfig) -> bool:
     return config.kv_transfer_config is not None and config.kv_transfer_config.kv_role == "kv_producer"
 
 
-def hiding_our_connector(config: "VllmConfig") -> AbstractContextManager[None]:
+def hiding_our_connector(config: VllmConfig) -> AbstractContextManager[None]:
     """Within this, `config` shows any connector but ours."""
     return overridden(config, "kv_transfer_config", None if has_our_connector(config) else config.kv_transfer_config)
 
 
-def share_weight_versions(config: "VllmConfig") -> None:
+def share_weight_versions(config: VllmConfig) -> None:
     """Call in the process that starts the engine. They last as long as `config`."""
     if weight_versions_address(config):
         return
@@ -49,11 +48,11 @@ def share_weight_versions(config: "VllmConfig") -> None:
     weakref.finalize(config.observability_config, id, versions)
 
 
-def weight_versions_address(config: "VllmConfig") -> Address | None:
+def weight_versions_address(config: VllmConfig) -> Address | None:
     return getattr(config.observability_config, _WEIGHT_VERSIONS, None)
 
 
-def weight_versions(config: "VllmConfig") -> WeightVersions:
+def weight_versions(config: VllmConfig) -> WeightVersions:
     with suppress(OSError):  # This process is on another host than the first rank.
         return WeightVersions(weight_versions_address(config), config.parallel_config.data_parallel_index)
     return WeightVersions(None)

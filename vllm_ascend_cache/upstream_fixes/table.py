@@ -15,6 +15,8 @@ class Place(Enum):
     SCHEDULER = auto()
     # The same, for a scheduler that has our connector.
     SCHEDULER_WITH_TIERS = auto()
+    # `install(scheduler)` once the stock scheduler's constructor has run.
+    BUILT_SCHEDULER = auto()
     # `install()` in the engine core, before its scheduler is built.
     ENGINE_CORE = auto()
     # `install()` in an engine core that has a disk or a store.
@@ -47,16 +49,16 @@ class Fix(NamedTuple):
 
 
 FIXES = (
-    Fix("scheduler.load_takes_a_hit", Place.SCHEDULER_WITH_TIERS, gone_in="0.30"),
-    Fix("scheduler.prefill_never_preempts", Place.SCHEDULER_WITH_TIERS, gone_in="0.30"),
+    Fix("scheduler.load_takes_a_hit", Place.BUILT_SCHEDULER, gone_in="0.30"),
+    Fix("scheduler.prefill_never_preempts", Place.BUILT_SCHEDULER, gone_in="0.30"),
     Fix("scheduler.loaded_request_waits", Place.SCHEDULER_WITH_TIERS, gone_in="0.35"),
     Fix("scheduler.chunks_with_a_connector", Place.SCHEDULER_WITH_TIERS, since="0.30", gone_in="0.35"),
     Fix("scheduler.self_preemption", Place.SCHEDULER, since="0.30"),
-    Fix("scheduler.draft_padding", Place.SCHEDULER, since="0.30"),
+    Fix("scheduler.draft_padding", Place.BUILT_SCHEDULER, since="0.30"),
     Fix("scheduler.unaligned_chunk", Place.SCHEDULER, gone_in="0.30"),
     Fix("scheduler.reset_drops_tokens", Place.SCHEDULER, gone_in="0.30"),
     Fix("scheduler.grammar_before_min_tokens", Place.SCHEDULER, gone_in="0.30"),
-    Fix("scheduler.state_overcount", Place.SCHEDULER, gone_in="0.35"),
+    Fix("scheduler.state_overcount", Place.BUILT_SCHEDULER, gone_in="0.35"),
     Fix("scheduler.stale_session_hash", Place.SCHEDULER, gone_in="0.35"),
     Fix("scheduler.oversized_request", Place.SCHEDULER),
     Fix("scheduler.uncomputed_blocks", Place.SCHEDULER),

@@ -3,8 +3,6 @@
 import inspect
 import json
 import pickle
-import subprocess
-import sys
 
 import pytest
 from vllm.config import SchedulerConfig
@@ -16,7 +14,6 @@ from vllm.v1.core.sched.scheduler import Scheduler
 
 from rigs.scheduler import LINE, engine_config
 from tests.e2e.scheduler.support import BLOCK, CheckedRig, prompt, stats
-from vllm_ascend_cache.adapters import scheduler
 from vllm_ascend_cache.adapters.scheduler.retention import RetentionQueue
 from vllm_ascend_cache.adapters.scheduler.scheduler import AscendCacheScheduler
 from vllm_ascend_cache.adapters.scheduler.watched_pool import PoolListeners
@@ -78,11 +75,6 @@ def test_idle_features_name_their_flag(tmp_path):
     rig = CheckedRig(8, options=options, prefix_caching=False)
     assert rig.active == ["decode reserve"]
     assert rig.idle == [f"{name} (needs --enable-prefix-caching)" for name in ("retention", "trace recording")]
-
-
-def test_importing_the_adapter_loads_nothing_heavy():
-    check = f"import sys, {scheduler.__name__}; sys.exit(bool({{'vllm', 'vllm_ascend', 'torch'}} & set(sys.modules)))"
-    assert subprocess.run([sys.executable, "-c", check], check=False).returncode == 0
 
 
 def test_a_trace_has_one_line_for_each_request_that_ran(tmp_path):

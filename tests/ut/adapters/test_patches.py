@@ -46,6 +46,16 @@ def test_an_override_ends_with_its_block_however_that_ends():
     assert owner.value == 1
 
 
+def test_around_passes_the_original_first_binds_as_a_method_and_goes_on_once():
+    def doubling(original, self, number):
+        return 2 * original(self, number)
+
+    stock = type("Stock", (), {"step": lambda self, number: number + 1})
+    for _ in range(2):
+        patches.around(stock, "step", doubling)
+    assert stock().step(number=2) == 6
+
+
 def test_a_mixins_method_must_override_something():
     mixin = ours("Mixin", step=override(lambda self: "ours"))
     assert patches.with_mixins(type("Stock", (), {"step": lambda self: "stock"}), mixin)().step() == "ours"

@@ -4,6 +4,7 @@ import struct
 from array import array
 from collections.abc import Callable, Mapping
 
+from vllm.v1.core import block_pool
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.request import Request
@@ -46,8 +47,8 @@ class Labeller:
         tokens = array("i", struct.pack(f"{len(token_ids)}i", *token_ids))
         adapter = request.lora_request
         shared = {"lora_id": adapter and adapter.adapter_id, "lora_name": adapter and adapter.name}
-        if not self._is_for_router:
-            shared |= compat.event_fields_of_request(request)
+        if not (self._is_for_router or compat.is_before("0.30")):
+            shared["session_id"] = request.session_id
         suffix = key_of(b"", group)
         return [
             Label(
@@ -55,9 +56,7 @@ class Labeller:
                 hashes[position - 1] + suffix if position else None,
                 tokens[(position - start) * size : (position - start + 1) * size],
                 shared,
-                _NO_FIELDS
-                if self._is_for_router
-                else compat.event_fields_of_block(self._pool, request, position * size, (position + 1) * size),
+                _NO_FIELDS if self._is_for_router else self._fields_of(request, position * size, (position + 1) * size),
             )
             for position in range(start, stop)
         ]
@@ -76,6 +75,15 @@ class Labeller:
             return labels[0] if labels else None
 
         return label_of
+
+    def _fields_of(self, request: Request, start: int, end: int) -> dict[str, object]:
+        """What vLLM's own `BlockStored` lists for the block with these tokens."""
+        if compat.is_before("0.35"):
+            return {"extra_keys": block_pool.generate_block_hash_extra_keys(request, start, end, 0)[0]}
+        pool = self._pool
+        keys = block_pool.to_event_extra_keys([pool.generate_event_extra_keys(request, start, end, 0)[0]])[0]  # type: ignore[index]
+        lookahead = pool.get_lookahead_token_ids(request, end)
+        return {"extra_keys": keys} | ({"lookahead_token_ids": lookahead} if pool.num_hash_lookahead_tokens else {})
 
 
 def _num_plain_tokens(request: Request) -> int:

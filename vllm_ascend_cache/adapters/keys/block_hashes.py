@@ -13,32 +13,29 @@ _POSITION_DELTA = "mrope_position_delta"
 
 def install() -> None:
     """In the engine core, before its first request."""
-    patches.wrap(kv_cache_utils, "_gen_mm_extra_hash_keys", _with_every_item)
-    patches.wrap(kv_cache_utils, "generate_block_hash_extra_keys", _with_other_inputs)
+    patches.around(kv_cache_utils, "_gen_mm_extra_hash_keys", _with_every_item)
+    patches.around(kv_cache_utils, "generate_block_hash_extra_keys", _with_other_inputs)
 
 
-def _with_every_item(keys_of: patches.Function) -> patches.Function:
+def _with_every_item(
+    keys_of: patches.Function, request: Request, start: int, end: int, first_item: int
+) -> tuple[list[object], int]:
     """0.23 sees only the last item when it hashes on from mid-request. Every line skips one that lies in another."""
-
-    def keys_of_items(request: Request, start: int, end: int, first_item: int) -> tuple[list[object], int]:
-        keys = []
-        for item in request.mm_features:
-            if item.mm_position.offset < end and start < item.mm_position.offset + item.mm_position.length:
-                keys += keys_of(SimpleNamespace(mm_features=[item]), start, end, 0)[0]
-        return keys, 0
-
-    return keys_of_items
+    keys = []
+    for item in request.mm_features:
+        if item.mm_position.offset < end and start < item.mm_position.offset + item.mm_position.length:
+            keys += keys_of(SimpleNamespace(mm_features=[item]), start, end, 0)[0]
+    return keys, 0
 
 
-def _with_other_inputs(keys_of: patches.Function) -> patches.Function:
-    def extra_keys(request: Request, start: int, end: int, first_item: int) -> tuple[tuple[object, ...] | None, int]:
-        keys, next_item = keys_of(request, start, end, first_item)
-        more = [] if request.prompt_embeds is None else _embedding_keys(request, request.prompt_embeds, start, end)
-        if not start:
-            more += position_keys(request)
-        return ((*(keys or ()), *more) if more else keys), next_item
-
-    return extra_keys
+def _with_other_inputs(
+    keys_of: patches.Function, request: Request, start: int, end: int, first_item: int
+) -> tuple[tuple[object, ...] | None, int]:
+    keys, next_item = keys_of(request, start, end, first_item)
+    more = [] if request.prompt_embeds is None else _embedding_keys(request, request.prompt_embeds, start, end)
+    if not start:
+        more += position_keys(request)
+    return ((*(keys or ()), *more) if more else keys), next_item
 
 
 def _embedding_keys(request: Request, embeddings: torch.Tensor, start: int, end: int) -> list[object]:

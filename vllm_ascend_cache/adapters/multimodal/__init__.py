@@ -4,7 +4,9 @@ import json
 import os
 import shutil
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
+
+from vllm.config import VllmConfig
 
 from vllm_ascend_cache import settings
 from vllm_ascend_cache.adapters import metrics
@@ -17,9 +19,6 @@ from vllm_ascend_cache.metrics.series import MEDIA_METRICS, media_series
 from vllm_ascend_cache.multimodal import scratch
 from vllm_ascend_cache.settings import SettingError, variable
 from vllm_ascend_cache.upstream import compat, our_config
-
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
 
 _MOST_DEFAULT_ENCODER_BYTES = 2 << 30
 # An attribute of the observability config, like the address of the metrics.
@@ -38,15 +37,15 @@ class Plan(NamedTuple):
     weight_versions: Address | None
 
 
-def plan_of(config: "VllmConfig") -> Plan | None:
+def plan_of(config: VllmConfig) -> Plan | None:
     return getattr(config.observability_config, _PLAN, None)
 
 
-def metrics_for(config: "VllmConfig", name: str) -> MetricGroup:
+def metrics_for(config: VllmConfig, name: str) -> MetricGroup:
     return MetricGroup(partial(media_series, name), MEDIA_METRICS, partial(metrics.publisher, config))
 
 
-def configure(config: "VllmConfig", has_worker: bool) -> tuple[list[str], list[str]]:
+def configure(config: VllmConfig, has_worker: bool) -> tuple[list[str], list[str]]:
     """Returns phrases for what is active, and what is idle. A model of text alone gets none."""
     media = config.model_config.multimodal_config
     if media is None or not compat.takes_media(config.model_config):
@@ -74,7 +73,7 @@ def configure(config: "VllmConfig", has_worker: bool) -> tuple[list[str], list[s
     return active, [f"{name} cache ({obstacle})" for name, obstacle in obstacles.items() if obstacle]
 
 
-def _encoder_obstacle(config: "VllmConfig", has_worker: bool) -> str | None:
+def _encoder_obstacle(config: VllmConfig, has_worker: bool) -> str | None:
     from vllm_ascend.utils import is_rc_device
 
     size, model, lora = settings.current().encoder_size, config.model_config, config.lora_config
@@ -91,7 +90,7 @@ def _encoder_obstacle(config: "VllmConfig", has_worker: bool) -> str | None:
     return next((phrase for phrase, applies in obstacles.items() if applies), None)
 
 
-def _processor_obstacle(config: "VllmConfig") -> str | None:
+def _processor_obstacle(config: VllmConfig) -> str | None:
     media = config.model_config.get_multimodal_config()
     if media.mm_processor_cache_gb <= 0:
         return "needs --mm-processor-cache-gb above 0"
@@ -105,7 +104,7 @@ def _encoder_bytes() -> int:
     return int(size)
 
 
-def _place_processor_cache(config: "VllmConfig", num_servers: int) -> tuple[int, str | None]:
+def _place_processor_cache(config: VllmConfig, num_servers: int) -> tuple[int, str | None]:
     wanted = int(config.model_config.get_multimodal_config().mm_processor_cache_gb * 2**30)
     if directory := settings.current().processor_dir:
         tier_specs.check_directory(directory, "processor_dir")

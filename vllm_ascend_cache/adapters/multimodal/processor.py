@@ -4,10 +4,10 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
+from vllm.config import VllmConfig
 from vllm.multimodal.cache import BaseMultiModalProcessorCache
 from vllm.utils.cache import CacheInfo
 from vllm.utils.jsontree import json_iter_leaves
@@ -22,9 +22,6 @@ from vllm_ascend_cache.multimodal import scratch
 from vllm_ascend_cache.multimodal.in_memory import MemoryCache
 from vllm_ascend_cache.multimodal.shared import SharedCache
 
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
-
 
 class _Request(threading.local):
     # What the request on this thread has found or made. vLLM fails if an item that it was promised is gone.
@@ -35,7 +32,7 @@ class _Request(threading.local):
 class ProcessorCache(BaseMultiModalProcessorCache):
     """Only what is processed within `serving` is kept: not vLLM's warm-up, nor tensors that a client sent."""
 
-    def __init__(self, config: "VllmConfig", plan: Plan) -> None:
+    def __init__(self, config: VllmConfig, plan: Plan) -> None:
         self._metrics = metrics_for(config, "processor")
         self.shared = None
         if plan.directory:

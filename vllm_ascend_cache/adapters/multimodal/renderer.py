@@ -26,9 +26,8 @@ class _NotToStore(dict[str, object]):
 
 
 def install() -> None:
-    patches.wrap(
-        MultiModalRegistry if compat.is_before("0.35") else base, "processor_cache_from_config", _choosing_ours
-    )
+    factory = MultiModalRegistry if compat.is_before("0.35") else base
+    patches.around(factory, "processor_cache_from_config", _choosing_ours)
     patches.around(BaseRenderer, "_process_multimodal", _as_one_request)
     patches.around(BaseRenderer, "_process_tokens", _with_exact_keys)
     patches.around(BaseRenderer, "_process_tokens_async", _with_exact_keys)
@@ -36,13 +35,9 @@ def install() -> None:
     storing.install()
 
 
-def _choosing_ours(factory: Function) -> Function:
-    def processor_cache_from_config(*args: VllmConfig) -> BaseMultiModalProcessorCache | None:
-        config = args[-1]
-        plan = plan_of(config)
-        return ProcessorCache(config, plan) if plan and plan.processor_bytes else factory(*args)
-
-    return processor_cache_from_config
+def _choosing_ours(factory: Function, *args: VllmConfig) -> BaseMultiModalProcessorCache | None:
+    plan = plan_of(config := args[-1])
+    return ProcessorCache(config, plan) if plan and plan.processor_bytes else factory(*args)
 
 
 def _as_one_request(

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from importlib import import_module
 
 from vllm import SamplingParams
 from vllm.v1.engine.input_processor import InputProcessor
@@ -16,12 +17,17 @@ stores: ContextVar[bool] = ContextVar("stores", default=True)
 
 
 def install() -> None:
-    patches.around(compat.offline_mixin(), "_render_and_add_requests", _for_each_prompt)
+    offline = import_module(f"vllm.entrypoints.{'offline_utils' if compat.is_before('0.35') else 'common.offline'}")
+    patches.around(offline.OfflineInferenceMixin, "_render_and_add_requests", _for_each_prompt)
     patches.around(InputProcessor, "process_inputs", _for_a_raw_prompt)
 
 
 def install_in_server() -> None:
-    patches.around(compat.chat_renderer(), "preprocess_chat", _for_an_http_request)
+    if compat.is_before("0.30"):
+        chat_renderer = import_module("vllm.entrypoints.serve.render.serving").OpenAIServingRender
+    else:
+        chat_renderer = import_module("vllm.renderers.online_renderer").OnlineRenderer
+    patches.around(chat_renderer, "preprocess_chat", _for_an_http_request)
     patches.around(compat.tokens_server().ServingTokens, "serve_tokens", _for_an_http_request)
 
 
@@ -63,13 +69,7 @@ def _for_each_prompt(
 
 
 def _for_a_raw_prompt(
-    process: Function,
-    processor: InputProcessor,
-    request_id: str,
-    prompt: object,
-    params: object,
-    *args: object,
-    **kwargs: object,
+    process: Function, processor: object, request_id: str, prompt: object, params: object, *args: object, **kw: object
 ) -> object:
     with _as_asked_in(_extra_args(params)):
-        return process(processor, request_id, prompt, params, *args, **kwargs)
+        return process(processor, request_id, prompt, params, *args, **kw)

@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING, cast
 
-from typing_extensions import override
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request, RequestStatus
@@ -61,10 +60,7 @@ class NoRestores:
         """What the tiers hold is of no more use."""
 
     def follow_invalidation(self) -> None:
-        """The device must lose what the tiers have lost, or it would hit those blocks and store them again.
-
-        It also reports any change in the number of requests that are suspended for that reason.
-        """
+        """The device must lose what the tiers have lost, or it would hit those blocks and store them again."""
 
 
 class Restores(NoRestores):
@@ -94,26 +90,21 @@ class Restores(NoRestores):
         self._num_stalled_steps = self._num_suspended = self._generation = 0
 
     @property
-    @override
     def is_copying(self) -> bool:
         return self._connector.has_pending_push_work()
 
-    @override
     def add(self, request: Request, options: RequestOptions) -> int:
         return self._connector.side.add(request, options).erased_at
 
-    @override
     def state_of(self, request: Request) -> RequestTierState:
         return self._connector.side.states[request.request_id]
 
-    @override
     def is_parked(self, request: Request) -> bool:
         if request.num_computed_tokens:
             return False
         last = self._last_to_admit
         return self._connector.side.is_waiting(request) or (last is not None and self._order_of(request) > last)
 
-    @override
     def before_step(self) -> list[Request]:
         side = self._connector.side
         side.tiers.poll()
@@ -123,7 +114,6 @@ class Restores(NoRestores):
         erased = map(self._scheduler.requests.get, side.follow_erasures())
         return [request for request in erased if request and not request.is_finished()]
 
-    @override
     def after_step(self, refused: Request | None) -> None:
         if refused is None or self._scheduler.running or self.is_copying:
             self._num_stalled_steps = 0
@@ -133,34 +123,30 @@ class Restores(NoRestores):
             self._num_stalled_steps = 0
             self._end_stall(refused)
 
-    @override
     def preempted(self, request: Request) -> None:
         if request.num_preemptions >= _PREEMPTIONS_FOR_RIGHT_OF_WAY:
             self._have_right_of_way.append(request)
 
-    @override
     def abandon_all(self) -> None:
         self._connector.side.jobs.finish_before_next_step()
         for request in self._restoring_requests():
             self._let_go(request)
 
-    @override
     def drop_abandoned_loads(self, output: KVConnectorOutput) -> None:
         if loaded := output.finished_recving:
             output.finished_recving = loaded - self.abandoned_loads
             self.abandoned_loads -= loaded
 
-    @override
     def weights_changed(self) -> None:
         logger.warning("The weights have changed. KV that is stored from now on serves this engine alone.")
         self._connector.side.weights_changed()
         self.follow_invalidation()
 
-    @override
     def follow_invalidation(self) -> None:
         if self._generation != (generation := self._connector.side.tiers.generation):
             self._invalidator.invalidate(self._scheduler.requests.values())
             self._generation = generation
+        # The operator is told of each change in the number of requests that this keeps from caching.
         before, self._num_suspended = self._num_suspended, len(self._invalidator.suspended)
         if self._num_suspended == before:
             return

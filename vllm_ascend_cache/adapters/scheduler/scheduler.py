@@ -24,6 +24,7 @@ from vllm_ascend_cache.adapters.scheduler.watched_pool import PoolListeners
 from vllm_ascend_cache.common.log import logger
 from vllm_ascend_cache.upstream import compat, our_config
 from vllm_ascend_cache.upstream.mixins import SchedulerMixin
+from vllm_ascend_cache.upstream_fixes import table
 
 _UNBLOCKED = (RequestStatus.WAITING, RequestStatus.PREEMPTED)
 
@@ -36,6 +37,7 @@ class AscendCacheScheduler(SchedulerMixin):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        table.install(table.Place.BUILT_SCHEDULER, self)
         config, manager, options = self.vllm_config, self.kv_cache_manager, settings.current()
         listeners = PoolListeners()
         self.retention_queue = RetentionQueue.take_over(manager, listeners, options)
@@ -79,14 +81,16 @@ class AscendCacheScheduler(SchedulerMixin):
         self._is_scheduling = False
         self.admission_gate.after_step()
         self.restores.after_step(self.admission_gate.refused)
-        self.metrics.step_starts(step)
+        if self.metrics.saved_time:
+            self.metrics.saved_time.step_starts(step)
         return step
 
     @override
     def update_from_output(
         self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
     ) -> dict[int, EngineCoreOutputs]:
-        self.metrics.step_ends(scheduler_output)
+        if self.metrics.saved_time:
+            self.metrics.saved_time.step_ends(scheduler_output)
         return super().update_from_output(scheduler_output, model_runner_output)
 
     @override

@@ -1,9 +1,14 @@
 """Chooses the scheduler class: ours, over the upstream fixes, over vLLM's or vllm-ascend's own choice."""
 
-from typing_extensions import override
-from vllm.config import SchedulerConfig
+import os
+from pathlib import Path
 
-from vllm_ascend_cache.upstream import patches
+from typing_extensions import override
+from vllm.config import SchedulerConfig, VllmConfig
+
+from vllm_ascend_cache import settings
+from vllm_ascend_cache.adapters import metrics
+from vllm_ascend_cache.upstream import compat, our_config, patches
 from vllm_ascend_cache.upstream_fixes import table
 
 
@@ -37,7 +42,39 @@ class TieredSchedulerConfig(AscendCacheSchedulerConfig):
     has_tiers = True
 
 
-def install(config: SchedulerConfig, has_tiers: bool) -> str | None:
+def configure(vllm_config: VllmConfig) -> tuple[list[str], list[str]]:
+    """Install the block manager in a finished configuration. Returns phrases for what is active, and what is idle."""
+    metrics.export(vllm_config)
+    our_config.share_weight_versions(vllm_config)
+    if obstacle := _install(vllm_config.scheduler_config, our_config.has_our_connector(vllm_config)):
+        return [], [f"decode reserve, retention, block metrics and keys for LoRA contents ({obstacle})"]
+
+    if vllm_config.model_config.is_hybrid:
+        compat.cache_every_state(vllm_config.cache_config)
+    options = settings.current()
+    active: list[str] = []
+    idle: list[str] = []
+    if our_config.is_prefill_instance(vllm_config):
+        idle.append("decode reserve (not on a prefill instance)")
+    elif options.decode_reserve == 0:
+        idle.append(f"decode reserve (needs {settings.variable('decode_reserve')} above 0)")
+    elif options.decode_reserve is None and not vllm_config.scheduler_config.scheduler_reserve_full_isl:
+        idle.append("decode reserve (needs --scheduler-reserve-full-isl)")
+    else:
+        active.append("decode reserve")
+
+    caching = [f"retention ({options.retention_policy})"]
+    if options.trace_file:
+        _check_trace_file(options.trace_file)
+        caching.append("trace recording")
+    if vllm_config.cache_config.enable_prefix_caching:
+        active += caching
+    else:
+        idle += [f"{feature.partition(' (')[0]} (needs --enable-prefix-caching)" for feature in caching]
+    return active, idle
+
+
+def _install(config: SchedulerConfig, has_tiers: bool) -> str | None:
     """Make `config` choose our scheduler, or return the reason why it is left alone."""
     if type(config) is not SchedulerConfig and not isinstance(config, AscendCacheSchedulerConfig):
         return f"not with {type(config).__name__}"
@@ -54,3 +91,11 @@ def _is_upstream(scheduler_cls: str | type | None) -> bool:
         return True
     name = scheduler_cls if isinstance(scheduler_cls, str) else scheduler_cls.__module__
     return name.partition(".")[0] in ("vllm", "vllm_ascend")
+
+
+def _check_trace_file(path: Path) -> None:
+    """Catch the usual mistakes now: the engine opens the file only after the model has loaded."""
+    if os.path.isdir(path) or not os.path.isdir(path.parent) or not os.access(path.parent, os.W_OK):
+        raise settings.SettingError(
+            f"{settings.variable('trace_file')}={str(path)!r} is not allowed: use a file in a writable directory."
+        )

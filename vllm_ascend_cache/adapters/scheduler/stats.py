@@ -3,7 +3,6 @@
 import time
 
 from vllm import envs
-from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 
 from vllm_ascend_cache.adapters import metrics
@@ -24,7 +23,7 @@ class BlockMetrics:
     """Publishes nothing while vLLM's own statistics are off."""
 
     _publisher: Publisher | None = None
-    _saved_time: SavedTimeMeter | None = None
+    saved_time: SavedTimeMeter | None = None
 
     def __init__(self, scheduler: Scheduler, gate: AdmissionGate, queue: RetentionQueue | None) -> None:
         self._scheduler, self._gate, self._queue = scheduler, gate, queue
@@ -33,16 +32,8 @@ class BlockMetrics:
         self._log_interval = envs.VLLM_LOG_STATS_INTERVAL
         if compat.collects_stats(scheduler):
             self._publisher = metrics.publisher(scheduler.vllm_config, BLOCK_SERIES)
-            self._saved_time = SavedTimeMeter(scheduler, metrics.publisher(scheduler.vllm_config, SAVED_SERIES))
+            self.saved_time = SavedTimeMeter(scheduler, metrics.publisher(scheduler.vllm_config, SAVED_SERIES))
         self.publish()
-
-    def step_starts(self, step: SchedulerOutput) -> None:
-        if self._saved_time:
-            self._saved_time.step_starts(step)
-
-    def step_ends(self, step: SchedulerOutput) -> None:
-        if self._saved_time:
-            self._saved_time.step_ends(step)
 
     def publish(self) -> None:
         if self._publisher is None:

@@ -34,7 +34,8 @@ class SizingWorker(_Worker):
         halved = super().determine_available_memory()
         self._step_bytes = self.peak_activation_memory
         asked, margin = self.cache_config.kv_cache_memory_bytes, settings.current().kv_margin
-        scale = compat.kv_budget_scale(self)
+        # From 0.30 on, the worker shrinks its budget where groups of layers cannot share their tensors.
+        scale = 1 if compat.is_before("0.30") else self._scale_kv_cache_memory_for_multi_group(1 << 40) / (1 << 40)
         # The penalties' token counts stay on the device from step to step.
         counts = TokenCounts.num_bytes(self._max_rows(), self.model_config.get_vocab_size())
         if asked is None and margin is None:
@@ -49,7 +50,9 @@ class SizingWorker(_Worker):
         free = allowed + int(self.init_snapshot.free_memory - self.requested_memory)
         memory = kv_budget.Memory(allowed, free, self._scratch_share())
         num_bytes = kv_budget.all_but(margin or 0, memory) if asked is None else kv_budget.as_asked(asked, memory)
-        self.available_kv_cache_memory_bytes = int(num_bytes / compat.kv_bytes_per_budgeted_byte(self))
+        # vLLM budgets one tensor for a hybrid model's attention and states. The 310P runners allocate one for each.
+        allocated_per_byte = 2 if self.model_config.is_hybrid and scale == 1 else 1 / scale
+        self.available_kv_cache_memory_bytes = int(num_bytes / allocated_per_byte)
         return self.available_kv_cache_memory_bytes
 
     @override

@@ -42,7 +42,8 @@ def core_for(config: VllmConfig) -> SamplerCore:
     markers = None
     if (reasoning := config.reasoning_config) and reasoning.enabled:
         start, end = reasoning.reasoning_start_token_ids or [], reasoning.reasoning_end_token_ids or []
-        markers = Markers(start, end, compat.natural_reasoning_end(reasoning))
+        natural_end = end if compat.is_before("0.30") else reasoning.natural_reasoning_end_token_ids or []
+        markers = Markers(start, end, natural_end)
     return SamplerCore(config.model_config.logprobs_mode, settings.current().full_sort, report, markers)
 
 

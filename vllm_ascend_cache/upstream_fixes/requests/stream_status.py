@@ -27,22 +27,17 @@ _COPIED = ("lora_request", "trace_headers", "priority", "data_parallel_rank", "s
 
 
 def install(engine: AsyncLLM) -> None:
-    patches.wrap(AsyncLLM, "generate", _processing_at_once)
+    patches.around(AsyncLLM, "generate", _processing_at_once)
     patches.around(OpenAIServingResponses, "_generate_with_builtin_tools", _processing_a_response_at_once)
-    patches.wrap(BeamSearchOnlineMixin, "beam_search", _checking_a_beam_search_at_once)
+    patches.around(BeamSearchOnlineMixin, "beam_search", _checking_a_beam_search_at_once)
     patches.around(engine.input_processor, "process_inputs", _reusing)
 
 
-def _processing_at_once(generate: Function) -> Function:
-    signature = inspect.signature(generate)
-
-    def generate_processed(*args: object, **kwargs: object) -> object:
-        call = signature.bind(*args, **kwargs)
-        given = call.arguments
-        given["prompt"] = _processed(given["self"], given["prompt"], given["sampling_params"], given)
-        return generate(*call.args, **call.kwargs)
-
-    return generate_processed
+def _processing_at_once(generate: Function, *args: object, **kwargs: object) -> object:
+    call = inspect.signature(generate).bind(*args, **kwargs)
+    given = call.arguments
+    given["prompt"] = _processed(given["self"], given["prompt"], given["sampling_params"], given)
+    return generate(*call.args, **call.kwargs)
 
 
 def _processing_a_response_at_once(generate: Function, serving: OpenAIServingResponses, **given: Any) -> object:
@@ -52,17 +47,12 @@ def _processing_a_response_at_once(generate: Function, serving: OpenAIServingRes
     return generate(serving, **given)
 
 
-def _checking_a_beam_search_at_once(search: Function) -> Function:
+def _checking_a_beam_search_at_once(search: Function, *args: object, **kwargs: object) -> object:
     """Nor does a beam search. It makes requests of its own for every beam and token, so this result has no use."""
-    signature = inspect.signature(search)
-
-    def beam_search(*args: object, **kwargs: object) -> object:
-        given = signature.bind(*args, **kwargs).arguments
-        params = SamplingParams(max_tokens=1, output_kind=RequestOutputKind.DELTA)
-        _processed(given["self"].engine_client, given["prompt"], params, given)
-        return search(*args, **kwargs)
-
-    return beam_search
+    given = inspect.signature(search).bind(*args, **kwargs).arguments
+    params = SamplingParams(max_tokens=1, output_kind=RequestOutputKind.DELTA)
+    _processed(given["self"].engine_client, given["prompt"], params, given)
+    return search(*args, **kwargs)
 
 
 def _processed(engine: AsyncLLM, prompt: object, params: SamplingParams, given: Mapping[str, Any]) -> object:

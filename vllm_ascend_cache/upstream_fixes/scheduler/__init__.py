@@ -1,1 +1,1 @@
-"""Fixes to the scheduler. Each is a mixin, which goes between our scheduler and the stock one."""
+"""Fixes to the scheduler. Most are mixins, which go between our scheduler and the stock one."""

@@ -5,16 +5,14 @@ Stock pads that token with made-up drafts, and a recurrent layer then goes on fr
 Lines: 0.30, 0.35.
 """
 
-from typing import Any
+from vllm.v1.core.sched.scheduler import Scheduler
 
 from vllm_ascend_cache.upstream import compat, patches
-from vllm_ascend_cache.upstream.mixins import SchedulerMixin
 
 
-class Fix(SchedulerMixin):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        is_hybrid = any(map(compat.holds_state, self.kv_cache_manager.coordinator.single_type_managers))
-        if is_hybrid and self.num_spec_tokens and self.dynamic_sd_lookup is None:
-            # It does not pad when the number of drafts depends on the batch's size. This is the same for each size.
-            patches.replace(self, "dynamic_sd_lookup", [self.num_spec_tokens] * (self.max_num_running_reqs + 1))
+def install(scheduler: Scheduler) -> None:
+    is_hybrid = any(map(compat.holds_state, scheduler.kv_cache_manager.coordinator.single_type_managers))
+    if is_hybrid and scheduler.num_spec_tokens and scheduler.dynamic_sd_lookup is None:
+        # It does not pad when the number of drafts depends on the batch's size. This is the same for each size.
+        by_batch_size = [scheduler.num_spec_tokens] * (scheduler.max_num_running_reqs + 1)
+        patches.replace(scheduler, "dynamic_sd_lookup", by_batch_size)

@@ -6,28 +6,25 @@ Lines: 0.23.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 from vllm.v1.core.kv_cache_utils import KVCacheBlock
+from vllm.v1.core.sched.scheduler import Scheduler
 
 from vllm_ascend_cache.upstream import compat, patches
-from vllm_ascend_cache.upstream.mixins import SchedulerMixin
 
 
-class Fix(SchedulerMixin):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._allocate_computed_blocks = patches.replace(
-            self.kv_cache_manager.coordinator, "allocate_new_computed_blocks", self._touch_then_allocate
-        )
+def install(scheduler: Scheduler) -> None:
+    pool, coordinator = scheduler.kv_cache_manager.block_pool, scheduler.kv_cache_manager.coordinator
 
-    def _touch_then_allocate(self, new_computed_blocks: Sequence[Sequence[KVCacheBlock]], **kwargs: object) -> None:
-        pool, groups = self.kv_cache_manager.block_pool, self.kv_cache_manager.coordinator.single_type_managers
-        later_groups = zip(groups[1:], new_computed_blocks[1:], strict=True)
+    def touch_then_allocate(new_computed_blocks: Sequence[Sequence[KVCacheBlock]], **kwargs: object) -> None:
+        later_groups = zip(coordinator.single_type_managers[1:], new_computed_blocks[1:], strict=True)
         # A load replaces the states that the device hit.
         hits = [block for group, table in later_groups if not compat.holds_state(group) for block in table]
         if not kwargs["num_external_computed_tokens"] or not hits:
-            return self._allocate_computed_blocks(new_computed_blocks=new_computed_blocks, **kwargs)
+            return allocate(new_computed_blocks=new_computed_blocks, **kwargs)
         pool.touch(hits)
-        self._allocate_computed_blocks(new_computed_blocks=new_computed_blocks, **kwargs)
+        allocate(new_computed_blocks=new_computed_blocks, **kwargs)
         return pool.free_blocks(hits)
+
+    if scheduler.connector:
+        allocate = patches.replace(coordinator, "allocate_new_computed_blocks", touch_then_allocate)

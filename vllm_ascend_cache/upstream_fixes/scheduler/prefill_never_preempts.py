@@ -5,15 +5,12 @@ vllm-ascend does that for connectors that cannot send a preempted request's bloc
 Lines: 0.23.
 """
 
-from typing import Any
+from vllm.v1.core.sched.scheduler import Scheduler
 
-from vllm_ascend_cache.upstream import patches
-from vllm_ascend_cache.upstream.mixins import SchedulerMixin
+from vllm_ascend_cache.upstream import our_config, patches
 
 
-class Fix(SchedulerMixin):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        # Only some of vllm-ascend's schedulers have this switch.
-        if hasattr(self, "_disable_preemption"):
-            patches.replace(self, "_disable_preemption", False)
+def install(scheduler: Scheduler) -> None:
+    # Only some of vllm-ascend's schedulers have this switch.
+    if our_config.has_our_connector(scheduler.vllm_config) and hasattr(scheduler, "_disable_preemption"):
+        patches.replace(scheduler, "_disable_preemption", False)

@@ -5,20 +5,16 @@ vllm-ascend asks for one more block, for a state to load into, even of a request
 Lines: 0.23, 0.30.
 """
 
-from typing import Any
-
+from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.core.single_type_kv_cache_manager import SingleTypeKVCacheManager
 
 from vllm_ascend_cache.upstream import compat, patches
-from vllm_ascend_cache.upstream.mixins import SchedulerMixin
 
 
-class Fix(SchedulerMixin):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        for group in self.kv_cache_manager.coordinator.single_type_managers:
-            if compat.holds_state(group) and compat.mamba_cache_mode(self.cache_config) == "align":
-                _count_exactly(group)
+def install(scheduler: Scheduler) -> None:
+    for group in scheduler.kv_cache_manager.coordinator.single_type_managers:
+        if compat.holds_state(group) and compat.mamba_cache_mode(scheduler.cache_config) == "align":
+            _count_exactly(group)
 
 
 def _count_exactly(group: SingleTypeKVCacheManager) -> None:
