@@ -1,5 +1,7 @@
 """What stock does with the requests that we refuse. When a test fails, upstream has changed, and a check may go."""
 
+import string
+
 import pytest
 import torch
 
@@ -13,9 +15,18 @@ pytestmark = pytest.mark.full
 FATAL = "EngineCore encountered a fatal error"
 
 
-@on_lines_of("requests.options")
+@pytest.mark.line("0.30")
+def test_bad_words_are_ignored_without_a_tokenizer(stock):
+    every_letter = dict(bad_words=list(string.ascii_letters))
+    plain, forbidding = stock.tokens(
+        [[1]] * 2, [dict(temperature=0, max_tokens=8, **each) for each in ({}, every_letter)]
+    )
+    assert plain == forbidding
+
+
+@pytest.mark.line("0.23", "0.35")
 def test_an_option_that_is_out_of_range_ends_the_engine(dense_model, tmp_path):
-    options = dict(allowed_token_ids=[2 * VOCAB]) if compat.is_before("0.35") else dict(max_tokens=2**63 - 1)
+    options = dict(stop_token_ids=[2**40], min_tokens=1) if compat.is_before("0.35") else dict(max_tokens=2**63 - 1)
     with harness.engine(dense_model, tmp_path, STOCK, skip_tokenizer_init=True) as engine:
         assert_ends_the_engine(engine, FATAL, {"prompt_token_ids": [1]}, options)
 
