@@ -5,6 +5,7 @@ from importlib import import_module
 
 import torch
 
+from vllm_ascend_cache.adapters import switch
 from vllm_ascend_cache.upstream import compat, patches
 
 
@@ -17,6 +18,8 @@ def loading_problem() -> str | None:
     load_general_plugins()
     if current_platform.device_name != "npu":
         return f"vLLM chose the platform {current_platform.device_name or 'none'!r}, not vllm-ascend's"
+    if switch.is_off():
+        return "the plugin is switched off"
     return None if patches.is_wrapped(EngineArgs, "create_engine_config") else "vLLM did not call our entry point"
 
 

@@ -16,8 +16,11 @@ class MemoryLimit:
 
     def __enter__(self) -> "MemoryLimit":
         soft, hard = self._original = resource.getrlimit(resource.RLIMIT_DATA)
-        most = psutil.Process().memory_info().data + int(_SHARE_OF_FREE_RAM * max(0, host_memory.available()[0]))
-        resource.setrlimit(resource.RLIMIT_DATA, (most if soft == resource.RLIM_INFINITY else min(most, soft), hard))
+        # No other system reports the size that this limit counts.
+        if psutil.LINUX:
+            most = psutil.Process().memory_info().data + int(_SHARE_OF_FREE_RAM * max(0, host_memory.available()[0]))
+            soft = most if soft == resource.RLIM_INFINITY else min(most, soft)
+            resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
         return self
 
     def __exit__(self, *_: object) -> None:
