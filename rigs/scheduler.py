@@ -16,12 +16,13 @@ from unittest import mock
 
 import torch
 import transformers
-from vllm import EngineArgs, SamplingParams
+from vllm import EngineArgs, PoolingParams, SamplingParams
 from vllm.config import KVEventsConfig, SchedulerConfig, VllmConfig
 from vllm.utils.hashing import sha256
 from vllm.v1 import kv_cache_interface as kv
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.core import single_type_kv_cache_manager as managers
+from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
 from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
@@ -107,6 +108,8 @@ class Rig:
         kv_transfer_config: Any = None,
         lora_config: Any = None,
         events: dict[str, Any] | None = None,
+        pooling: bool = False,
+        encoder_tokens: int = 0,
         **scheduler_options: Any,
     ) -> None:
         """`options` are our settings, `events` fields of `KVEventsConfig`, and the rest those of `SchedulerConfig`."""
@@ -117,6 +120,7 @@ class Rig:
         config.kv_transfer_config, config.lora_config = kv_transfer_config, lora_config
         config.kv_events_config = events and KVEventsConfig(enable_kv_cache_events=True, **events)
         config.model_config.max_model_len = max_model_len
+        config.model_config.runner_type = "pooling" if pooling else "generate"
         defaults = dict(async_scheduling=False, max_num_seqs=256, max_num_batched_tokens=2048)
         vars(config.scheduler_config).update(defaults | {"max_num_scheduled_tokens": None} | scheduler_options)
         vars(config.cache_config).update(
@@ -144,6 +148,10 @@ class Rig:
             else:
                 self.active, self.idle = selection.configure(config)
             self.scheduler = self._build(kv_cache_config, block_size, hash_block_size, num_drafts)
+        if encoder_tokens:
+            self.scheduler.encoder_cache_manager = EncoderCacheManager(encoder_tokens)
+            self.scheduler.max_num_encoder_input_tokens = encoder_tokens
+        self.is_pooling = pooling
         self.manager = self.scheduler.kv_cache_manager
         self.pool = self.manager.block_pool
 
@@ -182,8 +190,10 @@ class Rig:
     def add(
         self, prompt: Iterable[int], max_tokens: int = 1, xargs: dict[str, Any] | None = None, **fields: Any
     ) -> Request:
-        params = SamplingParams(max_tokens=max_tokens, ignore_eos=True, extra_args=xargs)
-        request = Request(str(next(self._ids)), list(prompt), params, None, block_hasher=self._hasher, **fields)
+        params = SamplingParams(max_tokens=max_tokens, ignore_eos=True, extra_args=xargs), None
+        if self.is_pooling:
+            params = None, PoolingParams(task="embed", skip_reading_prefix_cache=False)
+        request = Request(str(next(self._ids)), list(prompt), *params, block_hasher=self._hasher, **fields)
         self.scheduler.add_request(request)
         return request
 
@@ -217,6 +227,9 @@ class Rig:
             num_accepted = request.num_computed_tokens % (num_drafts + 1)
             tokens.append([] if request.is_prefill_chunk else [SAMPLED_TOKEN] * (1 + num_accepted))
         rows = {"req_id_to_index": {request_id: row for row, request_id in enumerate(ids)}} if IS_BEFORE_0_35 else {}
+        if self.is_pooling:
+            pooled = [torch.zeros(1) if sampled else None for sampled in tokens]
+            return ModelRunnerOutput(req_ids=ids, sampled_token_ids=[], pooler_output=pooled, **rows)
         return ModelRunnerOutput(req_ids=ids, sampled_token_ids=tokens, **rows)
 
     def _deliver(self, batch: Any, result: ModelRunnerOutput) -> None:

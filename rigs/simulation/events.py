@@ -9,6 +9,13 @@ class WrongEvents(AssertionError):
     pass
 
 
+def _not_for_the_router(request):
+    """The hashes of its blocks that depend on more than their tokens."""
+    if request.cache_salt:
+        return request.block_hashes
+    return request.block_hashes[request.mm_features[0].mm_position.offset // BLOCK :] if request.mm_features else ()
+
+
 class EventWatch:
     def __init__(self, engine, is_for_router, requests):
         """`requests` grows to all that any engine is sent."""
@@ -18,14 +25,14 @@ class EventWatch:
 
     def check_contents(self):
         """For an engine that has just taken a step's results."""
-        salted = {one for request in self._requests if request.cache_salt for one in request.block_hashes}
+        unannounced = {one for request in self._requests for one in _not_for_the_router(request)}
         contents = {
             "GPU": [block.block_hash for block in self._engine.pool.blocks if block.block_hash],
             "CPU": [key for key, block in self._engine.tiers.host._blocks.items() if block.is_ready],
         }
         for medium, keys in contents.items():
             if self._is_for_router:
-                keys = [key for key in keys if group_of(key) == self._attention and hash_of(key) not in salted]
+                keys = [key for key in keys if group_of(key) == self._attention and hash_of(key) not in unannounced]
             groups = [0 if self._is_for_router else group_of(key) for key in keys]
             expected, held = set(zip(groups, ids_of(map(hash_of, keys)), strict=True)), self.consumer.held[medium]
             if held != expected:

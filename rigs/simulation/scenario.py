@@ -10,6 +10,7 @@ from rigs.events import UNPUBLISHED
 from rigs.simulation.checkpoints import CheckpointWatch
 from rigs.simulation.engine import BLOCK, TIMEOUT, SimulatedEngine
 from rigs.simulation.events import EventWatch
+from rigs.simulation.inputs import ENCODER_TOKENS, Inputs
 from rigs.simulation.runtime import SimulatedRuntime
 from rigs.simulation.setup import MAX_BLOCKS, ROOMY, Setup
 from rigs.simulation.storage import FAULTS, SimulatedStorage
@@ -42,6 +43,7 @@ class Scenario:
     def __init__(self, seed):
         self.rng = rng = random.Random(seed)
         self.setup = Setup.of(rng)
+        self.inputs = Inputs(seed, self.setup)
         self.event_format = ("router", "vllm", None)[seed % 3]
         self.runtime = SimulatedRuntime()
         self.counts = Counter()
@@ -96,6 +98,7 @@ class Scenario:
                 options={"decode_reserve": setup.decode_reserve, "event_format": self.event_format},
                 events=self.event_format and UNPUBLISHED,
                 **{name: getattr(setup, name) for name in names},
+                **self.inputs.engine_options,
             )
             self.engines.append(engine)
             if self.event_format:
@@ -144,14 +147,17 @@ class Scenario:
         xargs = rng.choice(
             [None] * 5 + [{"cache_priority": rng.randrange(101)}, {"kv_transfer_params": limits}, hand_off, cache_use]
         )
+        prompt = self.inputs.lengthened(prompt, MAX_BLOCKS * BLOCK)
         self._send(engine, prompt, xargs, rng.choice([None] * 6 + [SALT]))
 
     def _send(self, engine, prompt, xargs, salt):
-        max_tokens = min(MAX_BLOCKS * BLOCK - len(prompt), self.rng.choice([1, 2, 5, BLOCK, 2 * BLOCK + 1]))
+        max_tokens = min(MAX_BLOCKS * BLOCK - len(prompt) or 1, self.rng.choice([1, 2, 5, BLOCK, 2 * BLOCK + 1]))
         priority = self.rng.randrange(3) if self.setup.policy == "priority" else 0
-        request = engine.add(
-            prompt, max_tokens, xargs, priority=priority, cache_salt=salt, arrival_time=len(self._sent) + 1
-        )
+        fields = dict(priority=priority, cache_salt=salt, mm_features=self.inputs.media_of(prompt))
+        request = engine.add(prompt, max_tokens, xargs, arrival_time=len(self._sent) + 1, **fields)
+        num_media_tokens = sum(item.mm_position.length for item in request.mm_features)
+        self.counts["media beyond the encoder's budget"] += num_media_tokens > ENCODER_TOKENS
+        self.counts["pooling inputs of full length"] += len(prompt) == MAX_BLOCKS * BLOCK
         self._sent.append(request)
         self._live[request] = engine, len(self.history)
         if "max_load_tokens" not in (request.kv_transfer_params or {}) and "cache_from" not in (xargs or {}):
@@ -165,9 +171,10 @@ class Scenario:
             self._check_hit(engine, request)
             if request.is_finished():
                 # Each one fits the pool, so none may be ended for want of room.
-                assert (
-                    request.status is RequestStatus.FINISHED_ABORTED or request.num_output_tokens == request.max_tokens
-                )
+                is_whole = request.num_output_tokens == request.max_tokens
+                if request.pooling_params:
+                    is_whole = request.status is RequestStatus.FINISHED_STOPPED
+                assert is_whole or request.status is RequestStatus.FINISHED_ABORTED
                 del self._live[request]
                 self._index(request)
                 if "do_remote_prefill" in (promise := engine.kv_transfer_params.pop(request.request_id, {})):

@@ -56,6 +56,10 @@ FIXES = (
     Fix("scheduler.self_preemption", Place.SCHEDULER, since="0.30"),
     Fix("scheduler.draft_padding", Place.BUILT_SCHEDULER, since="0.30"),
     Fix("scheduler.unaligned_chunk", Place.SCHEDULER, gone_in="0.30"),
+    # `unaligned_chunk` goes over it, to stop its chunks at the end of a block.
+    Fix("scheduler.chunk_before_media", Place.SCHEDULER, gone_in="0.30"),
+    Fix("scheduler.pooling_at_full_length", Place.BUILT_SCHEDULER, gone_in="0.35"),
+    Fix("scheduler.ended_while_skipped", Place.SCHEDULER, gone_in="0.30"),
     Fix("scheduler.reset_drops_tokens", Place.SCHEDULER, gone_in="0.30"),
     Fix("scheduler.grammar_before_min_tokens", Place.SCHEDULER, gone_in="0.30"),
     Fix("scheduler.state_overcount", Place.BUILT_SCHEDULER, gone_in="0.35"),

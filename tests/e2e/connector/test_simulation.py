@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from contextlib import ExitStack
+from operator import attrgetter
 from unittest import mock
 
 import pytest
@@ -24,7 +25,7 @@ EVENTS = (
     *("errors", "timeouts", "erasures", "blocks loaded", "entries checked", "hits checked"),
     *("stops at a shared prefix", "hits at a shared prefix", "steps with transient states"),
     *(f"Block{change} {medium}" for change in ("Stored", "Removed") for medium in ("GPU", "CPU", "STORAGE")),
-    "AllBlocksCleared",
+    *("AllBlocksCleared", "media beyond the encoder's budget", "pooling inputs of full length"),
 )
 
 
@@ -130,6 +131,21 @@ FAULTS = [
     case("a chunk runs past a checkpoint", MissedCheckpoint, [no_stops], lambda setup: setup.layout != "dense", "0.23"),
     case("a hit is missed", MissedHit, [no_lookups], lambda setup: setup.has_two_engines and not setup.has_faults),
 ]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("fix", "applies"),
+    [
+        pytest.param("chunk_before_media", attrgetter("has_media"), marks=pytest.mark.line("0.23")),
+        pytest.param("pooling_at_full_length", attrgetter("is_pooling"), marks=pytest.mark.line("0.23", "0.30")),
+    ],
+)
+def test_the_simulation_finds_a_request_that_never_ends(fix, applies):
+    with without_fix(fix), pytest.raises(Hang):
+        for scenario in map(Scenario, range(400)):
+            if applies(scenario.inputs):
+                scenario.run()
 
 
 @pytest.mark.full

@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 from vllm import SamplingParams
+from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.request import Request, RequestStatus
 
 from rigs.scheduler import SAMPLED_TOKEN, Rig
@@ -102,6 +103,48 @@ def test_unaligned_chunk(stock):
         ends.append(request.num_computed_tokens)
     assert ends[0] == BLOCK // 2
     assert (BLOCK in ends) != stock
+
+
+@pytest.mark.parametrize("stock", [False, pytest.param(True, marks=pytest.mark.line("0.23"))], ids=["ours", "stock"])
+@pytest.mark.parametrize("num_drafts", [0, 2])
+def test_chunk_before_media(stock, num_drafts):
+    options = dict(encoder_tokens=2 * BLOCK, max_num_batched_tokens=2 * BLOCK, num_drafts=num_drafts)
+    rig = CheckedRig(90, stock=stock, layout="hybrid", **options)
+    places = PlaceholderRange(3, BLOCK + 8), PlaceholderRange(BLOCK + 13, BLOCK + 8)
+    request = rig.add(prompt(5), mm_features=[MultiModalFeatureSpec({}, "image", repr(one), one) for one in places])
+    with hangs_if(stock):
+        rig.drain(100)
+    assert request.is_finished() != stock
+
+
+@pytest.mark.parametrize(
+    "stock", [False, pytest.param(True, marks=pytest.mark.line("0.23", "0.30"))], ids=["ours", "stock"]
+)
+def test_pooling_at_full_length(stock):
+    rig = Rig(
+        20, stock=stock, pooling=True, block_size=BLOCK, max_model_len=4 * BLOCK, max_num_batched_tokens=BLOCK + 5
+    )
+    request = rig.add(prompt(4, extra=0))
+    with hangs_if(stock):
+        rig.drain(100)
+    assert request.num_computed_tokens == 4 * BLOCK - stock
+
+
+@ours_and_stock
+@pytest.mark.line("0.23")
+def test_ended_while_skipped(stock):
+    """Its connector has no answer yet when it comes back. An adapter that finds no free slot does the same."""
+    rig = CheckedRig(20, stock=stock, connector=True, pooling=True, async_scheduling=True)
+    rig.scheduler.connector.get_num_new_matched_tokens = lookup = mock.Mock(return_value=(0, False))
+    request = rig.add(prompt(1))
+    rig.step()
+    assert rig.scheduler.reset_prefix_cache(reset_running_requests=True)
+    lookup.return_value = None, False
+    rig.step()
+    assert request.is_finished()
+    lookup.return_value = 0, False
+    with pytest.raises(RuntimeError, match="Invalid request status") if stock else nullcontext():
+        rig.scheduler.schedule()
 
 
 @ours_and_stock

@@ -24,6 +24,7 @@ def new_scheduler(request):
             parallel_config=SimpleNamespace(data_parallel_index=0),
             kv_transfer_config=None,
             lora_config=None,
+            model_config=SimpleNamespace(runner_type="generate"),
         )
         ours = import_module("vllm_ascend_cache.adapters.scheduler.scheduler").AscendCacheScheduler
         # Not `patches.with_mixins`, which would miss the methods that the mock has no need for.
