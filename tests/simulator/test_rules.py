@@ -156,6 +156,14 @@ def test_an_index_out_of_range_is_an_error(read: Callable[[], Tensor]) -> None:
         read()
 
 
+def test_rotary_operators_pair_only_halves() -> None:
+    x = torch.ones(1, 1, 1, 128, dtype=torch.float16, device="npu")
+    with pytest.raises(RuntimeError, match="only 'half'"):
+        torch_npu.npu_apply_rotary_pos_emb(x, x, x, x, rotary_mode="interleave")
+    with pytest.raises(RuntimeError, match="only 'half'"):
+        torch_npu.npu_rotary_mul(x, x, x, rotary_mode="interleave")
+
+
 def test_host_and_device_operands_do_not_mix() -> None:
     with pytest.raises(RuntimeError, match="device"):
         floats() + torch.ones(3)

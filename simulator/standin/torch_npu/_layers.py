@@ -36,16 +36,23 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor, halves: bool) -> Tensor:
     return (wide * cos + turned * sin).to(x.dtype)
 
 
+def _require_halves(rotary_mode: str) -> None:
+    if rotary_mode != "half":
+        raise RuntimeError(f"rotary_mode {rotary_mode!r}: a 310P has only 'half'")
+
+
 @on_host
 def npu_apply_rotary_pos_emb(
     query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, layout: str = "BSND", rotary_mode: str = "half"
 ) -> tuple[Tensor, ...]:
-    return tuple(computed(x, _rotated(x, cos, sin, rotary_mode == "half")) for x in (query, key))
+    _require_halves(rotary_mode)
+    return tuple(computed(x, _rotated(x, cos, sin, halves=True)) for x in (query, key))
 
 
 @on_host
 def npu_rotary_mul(x: Tensor, cos: Tensor, sin: Tensor, rotary_mode: str = "half") -> Tensor:
-    return _rotated(x, cos, sin, rotary_mode == "half")
+    _require_halves(rotary_mode)
+    return _rotated(x, cos, sin, halves=True)
 
 
 @on_host
