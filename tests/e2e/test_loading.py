@@ -9,7 +9,6 @@ from unittest import mock
 
 import pytest
 
-from rigs import tiny_models
 from rigs.harness import BASE_OPTIONS, LINE
 from vllm_ascend_cache import plugin, settings
 from vllm_ascend_cache.upstream import versions
@@ -109,13 +108,6 @@ def test_a_build_from_source_works_once_vllm_version_names_its_line(configure, m
         assert is_stock(config) and "set VLLM_VERSION" in warning
         monkeypatch.setenv("VLLM_VERSION", f"{LINE}.0")
         assert configure()[0].parallel_config.worker_cls == OUR_WORKER
-
-
-def test_a_sliding_window_gets_a_warning_with_the_safe_length(configure, tmp_path):
-    tiny_models.sliding_window(tmp_path)
-    _, (warning, _) = configure(model=tmp_path, skip_tokenizer_init=True)
-    assert "WRONG ANSWERS" in warning and f"--max-model-len {tiny_models.WINDOW}" in warning
-    assert len(configure(model=tmp_path, skip_tokenizer_init=True, max_model_len=tiny_models.WINDOW)[1]) == 1
 
 
 WITHOUT_TARGETS = """

@@ -12,8 +12,9 @@ from vllm_ascend_cache.common.weight_versions import WeightVersions
 from vllm_ascend_cache.upstream.patches import overridden
 
 CONNECTOR = "AscendCacheConnector"
-# An attribute of the observability config, which is pickled to every process and is part of no cache's hash.
+# Attributes of the observability config, which is pickled to every process and is part of no cache's hash.
 _WEIGHT_VERSIONS = "ascend_cache_weight_versions"
+_KV_REPAIRS = "ascend_cache_kv_repairs"
 
 
 def has_our_connector(config: VllmConfig) -> bool:
@@ -33,6 +34,14 @@ def is_prefill_instance(config: VllmConfig) -> bool:
 def hiding_our_connector(config: VllmConfig) -> AbstractContextManager[None]:
     """Within this, `config` shows any connector but ours."""
     return overridden(config, "kv_transfer_config", None if has_our_connector(config) else config.kv_transfer_config)
+
+
+def kv_repairs(config: VllmConfig) -> set[str]:
+    """In a worker: the ways in which a fix has made this model's KV differ from stock's.
+
+    These words enter the namespace, so a change to them loses the model's stored entries.
+    """
+    return vars(config.observability_config).setdefault(_KV_REPAIRS, set())
 
 
 def share_weight_versions(config: VllmConfig) -> None:

@@ -25,12 +25,18 @@ class Place(Enum):
     ENTRY_POINT = auto()
     # `install(arguments, changes)` before vLLM reads its `EngineArgs`. It reads them with the `changes`.
     ARGUMENTS = auto()
+    # `install(model_config)` before vLLM derives the rest of its configuration from that.
+    MODEL_CONFIG = auto()
     # `install(config)` in the process that has built a configuration. A later row wraps an earlier one.
     FRONT_END = auto()
     # `install(engine)` for each `AsyncLLM`. `LLM` has no need to import the HTTP server.
     API_SERVER = auto()
     # Mixins, between our V1 model runner and the stock one.
     RUNNER_V1 = auto()
+    # `install()` in a worker that is about to build its model's layers.
+    BEFORE_LAYERS = auto()
+    # `install(model, config)` once they are loaded, and before they run. A later row sees an earlier one's changes.
+    LAYERS = auto()
     # `install(runner)` in a worker that has loaded its model.
     LOADED_MODEL = auto()
 
@@ -84,6 +90,20 @@ FIXES = (
     Fix("shutdown.parent", Place.FRONT_END, since="0.35", function="spare_the_wait_for_a_start"),
     Fix("shutdown.port", Place.ENTRY_POINT, function="remember_sockets"),
     Fix("shutdown.port", Place.FRONT_END),
+    Fix("model.sliding_window", Place.MODEL_CONFIG, function="limit_the_length"),
+    Fix("model.sliding_window", Place.LAYERS, function="drop_unreached_windows"),
+    Fix("model.ignored_attention", Place.BEFORE_LAYERS, function="remember_soft_caps"),
+    Fix("model.ignored_attention", Place.LAYERS),
+    Fix("model.vision_scale", Place.LAYERS),
+    Fix("model.yarn_truncation", Place.BEFORE_LAYERS),
+    Fix("model.yarn_truncation", Place.LAYERS, function="note_changed_kv"),
+    Fix("model.yarn_with_m_rope", Place.BEFORE_LAYERS),
+    Fix("model.yarn_with_m_rope", Place.LAYERS, function="note_changed_kv"),
+    Fix("model.yarn_magnitude", Place.LAYERS, gone_in="0.30"),
+    # It puts layers on the 310P's rotary path, whose bugs the next two repair.
+    Fix("model.missing_rotary_operator", Place.LAYERS, since="0.30"),
+    Fix("model.shared_rotary_table", Place.LAYERS),
+    Fix("model.adjacent_pairs", Place.LAYERS),
     Fix("worker.async_pipeline", Place.ARGUMENTS, since="0.30", gone_in="0.35"),
     Fix("worker.pipeline_mask", Place.RUNNER_V1, gone_in="0.30"),
     Fix("worker.accepted_counts", Place.RUNNER_V1, gone_in="0.30"),

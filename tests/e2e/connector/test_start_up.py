@@ -48,10 +48,11 @@ def test_the_flag_is_not_advised_where_it_would_be_refused(configure, cause):
     assert "--kv-offloading-size" not in line
 
 
-def test_the_flag_is_advised_for_a_hybrid_model_and_not_for_a_sliding_window(configure, hybrid_model, tmp_path):
+def test_the_flag_is_advised_for_a_hybrid_model_and_for_a_sliding_window(configure, hybrid_model, tmp_path):
     assert "KV tiers (need --kv-offloading-size)" in configure(model=hybrid_model, **HYBRID_OPTIONS)[1][-1]
     tiny_models.sliding_window(tmp_path)
-    assert "KV tiers (not with a sliding window)" in configure(model=tmp_path, skip_tokenizer_init=True)[1][-1]
+    *_, line = configure(model=tmp_path, skip_tokenizer_init=True, max_model_len=None)[1]
+    assert "KV tiers (need --kv-offloading-size)" in line
 
 
 def test_a_pooling_model_runs_without_the_tiers_of_the_environment(configure, disk):

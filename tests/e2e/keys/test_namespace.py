@@ -56,9 +56,9 @@ def differences(configured):
     """The parts that differ from those of the first call."""
     first = {}
 
-    def compare(model, tensors=(), ranks=1, subfolder=None, **options):
+    def compare(model, tensors=(), ranks=1, subfolder=None, repairs=(), **options):
         config = configured(model, **options)
-        parts = namespace.describe(config, list(tensors), ranks, load(config, subfolder))
+        parts = namespace.describe(config, list(tensors), ranks, load(config, subfolder), repairs)
         return [name for name in parts if parts[name] != first.setdefault(name, parts[name])]
 
     return compare
@@ -85,6 +85,7 @@ def test_options_that_change_the_kv_do(differences, model):
     assert differences(model) == []
     assert differences(model, hf_overrides={"rms_norm_eps": 1e-3}) == ["configuration"]
     assert differences(model, attention_config={"use_non_causal": True}) == ["configuration"]
+    assert differences(model, repairs={"YaRN is truncated"}) == ["configuration"]
     assert differences(model, code_revision="other") == ["configuration"]
     assert differences(model, tensors=[["other"]], ranks=2) == ["ranks", "block layout"]
 

@@ -8,7 +8,6 @@ from vllm.config import VllmConfig
 from vllm.engine.arg_utils import EngineArgs
 
 from vllm_ascend_cache import settings
-from vllm_ascend_cache.adapters import stock_limits
 from vllm_ascend_cache.common import host_memory
 from vllm_ascend_cache.common.log import logger
 from vllm_ascend_cache.kv_offload import tier_specs
@@ -50,8 +49,6 @@ def configure(
     own = {"your own --worker-cls": not has_worker, "your own --scheduler-cls": not has_scheduler}
     if not has_our_connector(config):
         obstacles = {"your own KV connector": config.kv_transfer_config is not None} | own
-        # A worker would refuse this one, when it sees the cache.
-        obstacles["a sliding window"] = bool(stock_limits.sliding_window(config))
         found = _those_on(obstacles | _unproven(config, is_persistent=False, may_cache=may_cache))
         return [], [f"KV tiers (not with {found})" if found else "KV tiers (need --kv-offloading-size)"]
     from vllm_ascend.utils import is_rc_device

@@ -25,6 +25,7 @@ class WorkerHandshake(KVConnectorHandshakeMetadata):
     region: Address
     # What vLLM's default loader has read.
     weight_files: dict[str, Stamp]
+    kv_repairs: set[str] = field(default_factory=set)
 
 
 @dataclass

@@ -32,7 +32,8 @@ def open_tiers(
     if specs := tier_specs.open_all(options):
         hash_seed.use_fixed_seed()
         loaded = {file: stamp for worker in workers for file, stamp in worker.weight_files.items()}
-        parts = namespace.describe(config, tensors, len(workers), loaded)
+        repairs = {repair for worker in workers for repair in worker.kv_repairs}
+        parts = namespace.describe(config, tensors, len(workers), loaded, repairs)
     regions = [Region(layout, worker.region, populate=bool(specs)) for worker in workers]
     num_slots = regions[0].num_slots
     tiers = TierManager(

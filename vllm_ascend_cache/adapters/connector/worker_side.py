@@ -47,7 +47,8 @@ class WorkerSide:
         num_slots = _num_slots(config, layout)
         self_test(tensors, layout)
         region = Region.create(layout, num_slots)
-        handshake = WorkerHandshake(layout, tensors.describe(), region.address, weights.loaded_files(config))
+        loaded, repairs = weights.loaded_files(config), our_config.kv_repairs(config)
+        handshake = WorkerHandshake(layout, tensors.describe(), region.address, loaded, repairs)
         copy_metrics = None
         if get_tensor_model_parallel_rank() == 0:
             copy_metrics = MetricGroup(partial(tier_series, HOST), COPY_METRICS, partial(metrics.publisher, config))

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from importlib import metadata
 from pathlib import Path
 
@@ -31,11 +31,16 @@ def stamps_before_loading(config: VllmConfig) -> str:
 
 
 def describe(
-    config: VllmConfig, tensors: list[list[str]], num_ranks: int, loaded: Mapping[str, Stamp]
+    config: VllmConfig,
+    tensors: list[list[str]],
+    num_ranks: int,
+    loaded: Mapping[str, Stamp],
+    repairs: Collection[str] = (),
 ) -> dict[str, str]:
     """A digest for each part, so that two instances can tell what they differ in.
 
-    Call once the model has loaded. `loaded` has the files that vLLM's default loader has read.
+    Call once the model has loaded. `loaded` has the files that vLLM's default loader has read, and `repairs` the
+    ways in which our fixes have changed its KV.
     """
     model, cache = config.model_config, config.cache_config
     settings_ = _without_provenance(model.hf_config.to_dict())
@@ -51,6 +56,8 @@ def describe(
             # These kinds of rotary embedding depend on the longest sequence.
             model.max_model_len if any(f'"{kind}"' in _text(settings_) for kind in ("longrope", "su")) else None,
             *([unusual] if unusual else []),
+            # What was stored without these is wrong. Every other model keeps its namespace.
+            *([sorted(repairs)] if repairs else []),
         ],
         "ranks": num_ranks,
         "block layout": [cache.block_size, tensors],

@@ -8,6 +8,7 @@ from vllm_ascend._310p import worker_310p
 from vllm_ascend.ascend_config import get_ascend_config
 
 from vllm_ascend_cache.adapters.worker.kv_memory import SizingWorker
+from vllm_ascend_cache.adapters.worker.layers import CheckingWorker
 from vllm_ascend_cache.adapters.worker.runner_v1 import ModelRunner
 from vllm_ascend_cache.adapters.worker.weights import WatchedWorker
 from vllm_ascend_cache.upstream import patches
@@ -34,7 +35,7 @@ class _ModelRunner(ModelRunner):
 
 
 @patches.checked
-class Worker(SizingWorker, WatchedWorker, worker_310p.NPUWorker310):
+class Worker(CheckingWorker, SizingWorker, WatchedWorker, worker_310p.NPUWorker310):
     @override
     def init_device(self) -> None:
         # This line has no factory for the runner.

@@ -6,6 +6,7 @@ from typing_extensions import override
 from vllm_ascend._310p.worker_310p import NPUWorker310
 
 from vllm_ascend_cache.adapters.worker.kv_memory import SizingWorker
+from vllm_ascend_cache.adapters.worker.layers import CheckingWorker
 from vllm_ascend_cache.adapters.worker.weights import WatchedWorker
 from vllm_ascend_cache.upstream import patches
 
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
 
 
 @patches.checked
-class Worker(SizingWorker, WatchedWorker, NPUWorker310):
+class Worker(CheckingWorker, SizingWorker, WatchedWorker, NPUWorker310):
     @override
     def _create_model_runner(self) -> "ModelRunner":
         # As late as stock imports its own: vllm-ascend patches the runner's bases when the worker is built.
