@@ -56,6 +56,10 @@ PRIVATE_NAMES = (
         "_get_connector_metadata _kv_cache_config _vllm_config",
     ),
     Private("vllm.model_executor.model_loader:DefaultModelLoader", "_prepare_weights"),
+    Private("vllm.model_executor.layers.rotary_embedding:MRotaryEmbedding", "_compute_inv_freq _compute_cos_sin_cache"),
+    Private("vllm.model_executor.custom_op:CustomOp", "_forward_method"),
+    Private("vllm.model_executor.layers.attention.rswa_attention:RSWAAttention", "_rswa_window", _FROM_0_30),
+    Private("vllm_ascend.ops:rotary_embedding", "_cos _cos_sin_cache"),
     Private("vllm.lora.worker_manager:WorkerLoRAManager", "_load_adapter"),
     Private("vllm.lora.punica_wrapper.punica_base:PunicaWrapperBase", "_sampler_indices"),
     Private(
