@@ -14,6 +14,7 @@ from unittest import mock
 
 import httpx
 import pytest
+from pydantic import ValidationError
 
 from rigs.servers import free_port
 
@@ -47,20 +48,20 @@ def full_except_on(line):
     return pytest.mark.line(LINE) if line == LINE else pytest.mark.full
 
 
-def _inspect_models():
+def _inspect_models(architectures):
     from vllm.model_executor.models import registry
     from vllm.plugins import load_general_plugins
 
     load_general_plugins()
     with mock.patch.object(registry, "_run_in_subprocess", lambda inspect: inspect()):
-        for name in _ARCHITECTURES:
+        for name in architectures:
             registry.ModelRegistry.models[name].inspect_model_cls()
 
 
-def inspect_models():
+def inspect_models(architectures=_ARCHITECTURES):
     """Fills vLLM's cache of what each model class can do. Left to itself, it imports everything anew for each."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
-        pool.submit(_inspect_models).result(TIMEOUT)
+        pool.submit(_inspect_models, architectures).result(TIMEOUT)
 
 
 def _start(log, model, options, env):
@@ -75,7 +76,10 @@ def _start(log, model, options, env):
     multiprocessing.set_start_method("fork", force=True)
     from vllm import LLM
 
-    _llm = LLM(model, **options)
+    try:
+        _llm = LLM(model, **options)
+    except ValidationError as error:  # It cannot be pickled, so its message would be lost.
+        raise ValueError(str(error)) from None
 
 
 def _call(function, args):
