@@ -28,6 +28,10 @@ def video(seed):
     return pixels(seed, 4, 64, 64, 3), about | dict(video_backend="opencv")
 
 
+def sound(seed, seconds=2):
+    return np.random.default_rng(seed).uniform(-0.5, 0.5, 16000 * seconds).astype(np.float32), 16000
+
+
 def prompt(text, *images, **fields):
     return {"prompt": text + IMAGE * len(images) + "What is it?", "multi_modal_data": {"image": list(images)}, **fields}
 

@@ -2,7 +2,7 @@ import logging
 
 import pytest
 
-from rigs import tiny_models
+from rigs import media_models, tiny_models
 from rigs.harness import BASE_OPTIONS, LINE, inspect_models
 from vllm_ascend_cache import settings
 
@@ -29,6 +29,12 @@ def _model_fixture(name):
 dense_model, hybrid_model, lookup_model, hybrid_lookup_model, vision_model = map(
     _model_fixture, ["dense", "hybrid", "lookup", "hybrid_lookup", "vision"]
 )
+
+
+@pytest.fixture(scope="session")
+def omni_model(tmp_path_factory):
+    media_models.omni(path := tmp_path_factory.mktemp("omni"))
+    return path
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from rigs import media, servers, tiny_models
+from rigs import media, media_models, servers, tiny_models
 from rigs.lookup import HIDDEN, VOCAB
 from rigs.tiers import BLOCK, EXACT, ask, count, disk, reset, settle, start
 
@@ -17,6 +17,7 @@ LENGTH = 2 * BLOCK + 9
 OPTIONS = {
     "dense": dict(skip_tokenizer_init=True, enable_lora=True, max_lora_rank=8, enable_prompt_embeds=True),
     "vision": dict(limit_mm_per_prompt={"image": 2, "video": 1}, max_num_seqs=4, max_model_len=512),
+    "omni": dict(limit_mm_per_prompt={"image": 0, "video": 2, "audio": 2}, max_num_seqs=4, skip_mm_profiling=True),
 }
 _numbers = itertools.count(1)
 
@@ -31,9 +32,22 @@ class Question(NamedTuple):
         return ask(engine, prompt, self.adapter, extra_args=self.xargs)
 
     def cold(self, engine):
+        """A salt keeps it from all stored KV, but not from the caches of media."""
+        if "multi_modal_data" in self.prompt:
+            engine.run(_forget_media)
         answer, num_cached = self.ask(engine, salt=f"cold {next(_numbers)}")
         assert num_cached == 0
         return answer
+
+
+def _forget_media(llm):
+    llm.reset_mm_cache()
+    llm.llm_engine.reset_encoder_cache()
+
+
+def _process(llm, prompt):
+    """Its items go into the processor cache, and its blocks stay where they are."""
+    llm.llm_engine.renderer.render_cmpl([prompt])
 
 
 def dense_pairs(rng, directory):
@@ -76,8 +90,30 @@ def vision_pairs(rng, directory):
     yield "their order", question(words := text(), *pair), question(words, *pair[::-1])
     plain = question(words := text(), resized := media.image(rng.randrange(2**32), 100, 100, 3))
     yield "a processor option", plain, question(words, resized, mm_processor_kwargs={"resample": 0})
+    films = [{"video": [media.video(rng.randrange(2**32)), shared]} for shared in [media.video(0)] * 2]
+    words = media.VIDEO * 2 + text()
+    yield "the first of two videos", *(Question({"prompt": words, "multi_modal_data": each}) for each in films)
     shifted = {"kv_transfer_params": {"mrope_position_delta": -60}}
     yield "positions", Question(same := {"prompt": text()}), Question(same, xargs=shifted)
+
+
+def omni_pairs(rng, directory):
+    """Of the second question's videos and sounds, the first has left some in the caches of media."""
+    a, b, c, d, e, f = (rng.randrange(2**32) for _ in range(6))
+
+    def pair(first, second, **fields):
+        words = "".join(f"{rng.randrange(10)}" for _ in range(BLOCK))
+        prompts = (media_models.clips(*parts, **fields) for parts in (first, second))
+        return (Question(prompt | {"prompt": "See " + prompt["prompt"] + words}) for prompt in prompts)
+
+    yield "a clip's sound", *pair([(a, 1)], [(a, 3)])
+    yield "a clip's pictures", *pair([(b, 2)], [(c, 2)])
+    yield "which sound is whose", *pair([(d, 1), (e, 2)], [(d, 2), (e, 1)])
+    apart = dict(text=media_models.SOUND + media_models.CLIP, use_audio_in_video=False)
+    yield "a sound beside a video", *pair([(f, 1)], [(f, 2)], **apart)
+
+
+PAIRS = {"dense": dense_pairs, "vision": vision_pairs, "omni": omni_pairs}
 
 
 class Bench:
@@ -92,10 +128,12 @@ class Bench:
             yield running
 
     def pairs(self, seed):
-        return list({"dense": dense_pairs, "vision": vision_pairs}[self.name](random.Random(seed), self.directory))
+        return list(PAIRS[self.name](random.Random(seed), self.directory))
 
 
-@pytest.fixture(scope="module", params=["dense", pytest.param("vision", marks=pytest.mark.full)])
+@pytest.fixture(
+    scope="module", params=["dense", *(pytest.param(name, marks=pytest.mark.full) for name in ("vision", "omni"))]
+)
 def bench(request, tmp_path_factory):
     directory = tmp_path_factory.mktemp(request.param)
     with servers.Valkey(directory / "store") as store:
@@ -112,6 +150,8 @@ def check(engine, pairs, answers, tier):
     before = count(engine, tier, "hits") if tier else 0
     total = 0
     for (name, first, second), answer in zip(pairs, answers, strict=True):
+        if "multi_modal_data" in first.prompt:
+            engine.run(_process, first.prompt)
         other, num_cached = second.ask(engine)
         assert (other, num_cached) == (second.cold(engine), 0), name
         # Only 0.35 knows of these positions.

@@ -190,6 +190,9 @@ def test_a_model_that_crops_only_a_few_images_keys_them_by_that(renderer):
     assert len(first_keys()) == 1
     with mock.patch.object(type(renderer.model_config), "architecture", "DeepseekVLV2ForCausalLM"):
         assert len(first_keys()) == 2
+    usual = first_keys()
+    with mock.patch.object(type(renderer.model_config), "architecture", "UnlimitedOCRForCausalLM"):
+        assert len(first_keys() - usual) == 2
 
 
 def test_an_option_that_would_exhaust_the_servers_memory_is_refused(renderer):

@@ -13,13 +13,14 @@ from vllm.multimodal.media import MediaWithBytes
 from vllm.multimodal.parse import ImageProcessorItems, ModalityDataItems, MultiModalDataItems, VideoProcessorItems
 from vllm.multimodal.processing.inputs import ProcessorInputs
 
-from vllm_ascend_cache.multimodal import ambiguity
+from vllm_ascend_cache.multimodal import ambiguity, ties
 from vllm_ascend_cache.multimodal.digest import digest
 from vllm_ascend_cache.multimodal.ids import MediaIds
 from vllm_ascend_cache.upstream import compat, patches
 
 # Begins a client's id, once it has been scoped.
 CLIENT_ID = "id-"
+_UNLIMITED_OCR = "UnlimitedOCRForCausalLM"
 
 
 class _Stock(NamedTuple):
@@ -35,7 +36,8 @@ class _Stock(NamedTuple):
 
 def stock() -> _Stock:
     if compat.is_before("0.35"):
-        return _Stock(False, not compat.is_before("0.30"), {"DeepseekVLV2ForCausalLM": 2, "H2OVLChatModel": 1})
+        most_images = {"DeepseekVLV2ForCausalLM": 2, "H2OVLChatModel": 1, _UNLIMITED_OCR: 1}
+        return _Stock(False, not compat.is_before("0.30"), most_images)
     return _Stock(True, True, {})
 
 
@@ -92,7 +94,9 @@ def _exactly(
             else:
                 key = "exact-" + digest(modality, model_id, options, _contents(items, index))
             keys[modality].append(key)
-    return keys
+    sources = model.get_multimodal_config().mm_processor_kwargs, inputs.hf_processor_mm_kwargs
+    tied = ties.ties_of(inputs.mm_data_items.get_all_counts(), sources, model.architecture)
+    return ties.keyed_together(keys, [tie for tie in tied if tie.changes_tensors])
 
 
 def _options(inputs: ProcessorInputs, modality: str, model: ModelConfig) -> tuple[object, bool]:
@@ -104,6 +108,9 @@ def _options(inputs: ProcessorInputs, modality: str, model: ModelConfig) -> tupl
     # A video that is sent as a sequence of images is decoded with their options.
     has_foreign_options = modality == "video" and bool(decoding.get("image"))
     are_plain = all(ambiguity.are_plain_options(options, line.is_framed) for options in (processing, decoding))
+    if most_images is not None and model.architecture == _UNLIMITED_OCR:
+        # Version 0.1.0 stored its uncropped images under the keys of cropped ones, so neither kind may keep its key.
+        return (processing, decoding, is_uncropped, _UNLIMITED_OCR), False
     return (processing, decoding, is_uncropped), are_plain and not is_uncropped and not has_foreign_options
 
 
