@@ -41,6 +41,13 @@ def install_in_server(_: object) -> None:
     patches.wrap(compat.tokens_server(), "mm_input", _marking)
 
 
+def checks_all_shapes(config: VllmConfig) -> bool:
+    """Whether `problems` sees the tensors of every item, and knows which shapes the model takes."""
+    model = config.model_config
+    is_opaque = model.get_multimodal_config().mm_processor_cache_type == "shm"
+    return model.hf_config.model_type in _MODELS_WITH_GRIDS and not is_opaque and not config.ec_transfer_config
+
+
 def _marking(make: patches.Function) -> patches.Function:
     return lambda *args, **kwargs: make(*args, **kwargs) | {_FROM_CLIENT: True}
 

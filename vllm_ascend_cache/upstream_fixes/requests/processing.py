@@ -4,7 +4,7 @@ Lines: all.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from vllm.config import ModelConfig
 from vllm.renderers.base import BaseRenderer
@@ -14,6 +14,10 @@ from vllm_ascend_cache.upstream_fixes.requests.refusal import Refusal
 
 # Four times what Qwen3-VL packs into a token.
 _MOST_PIXELS_A_TOKEN = 64 * 64
+# A processor tries every way to lay out this many tiles.
+_MOST_TILES = 256
+# To interleave a video with its sound, vLLM makes a list for every two seconds between the frames.
+_LEAST_FPS = 1e-4
 
 
 def install(_: object) -> None:
@@ -34,9 +38,24 @@ def _check(options: object, model: ModelConfig) -> None:
     limits = dict.fromkeys(("min_pixels", "shortest_edge"), pixels)
     limits |= dict.fromkeys(("height", "width"), math.isqrt(pixels))
     limits |= {"patch_size": 128, "merge_size": 16, "temporal_patch_size": 16}
-    pending = [options]
+    limits |= dict.fromkeys(("min_dynamic_patch", "max_dynamic_patch", "min_patches", "max_patches"), _MOST_TILES)
+    limits |= dict.fromkeys(("num_crops", "max_slice_nums"), _MOST_TILES)
+    limits["second_per_grid_ts"] = round(2 / _LEAST_FPS)
+    for name, value in _numbers(options):
+        if value > limits.get(name, math.inf):
+            raise Refusal.of("mm_processor_kwargs", f"must not set {name} above {limits[name]}; got {value}")
+        if name == "fps" and 0 < value < _LEAST_FPS:
+            raise Refusal.of("mm_processor_kwargs", f"must not set fps below {_LEAST_FPS}; got {value}")
+
+
+def _numbers(options: object) -> Iterator[tuple[str, float]]:
+    """At any depth, each with the name that it stands under."""
+    pending = [("", options)]
     while pending:
-        for name, value in level.items() if isinstance(level := pending.pop(), Mapping) else ():
-            if isinstance(value, int | float) and value > limits.get(name, math.inf):
-                raise Refusal.of("mm_processor_kwargs", f"must not set {name} above {limits[name]}; got {value}")
-            pending.append(value)
+        name, value = pending.pop()
+        if isinstance(value, Mapping):
+            pending += value.items()
+        elif isinstance(value, list | tuple):
+            pending += [(name, one) for one in value]
+        elif isinstance(value, int | float):
+            yield name, value
