@@ -2,11 +2,13 @@
 
 import re
 
+import pytest
 import torch
 import transformers as hf
 from safetensors.torch import save_file
 from tokenizers.pre_tokenizers import ByteLevel
 
+from rigs.harness import LINE
 from rigs.media import pixels, sound
 from rigs.tiny_models import SIZES
 
@@ -61,11 +63,13 @@ def qwen2_5_vl(directory, weights=True):
 
 def llava(directory, weights=True):
     """Its encoder takes one tile of one size."""
+    _need_llava()
     words, ids = _tokenizer({"image_token": "<image>"})
     images = hf.CLIPImageProcessor(size={"shortest_edge": 64}, crop_size=_TILE)
     layout = dict(patch_size=16, vision_feature_select_strategy="default", num_additional_image_tokens=1)
     hf.LlavaProcessor(images, words, **layout).save_pretrained(directory)
-    text = hf.LlamaConfig(vocab_size=len(words), **_TEXT)
+    # With heads of 128, vllm-ascend's rotary embedding fails at start-up for this model.
+    text = hf.LlamaConfig(vocab_size=len(words), head_dim=64, **_TEXT)
     config = hf.LlavaConfig(
         vision_config=hf.CLIPVisionConfig(**_TILE_TOWER), text_config=text, image_token_index=ids["image_token"]
     )
@@ -75,7 +79,8 @@ def llava(directory, weights=True):
 
 
 def onevision(directory, weights=True):
-    """LLaVA-OneVision, for which vLLM counts tokens from the media as they came, and not from the tensors."""
+    """LLaVA-OneVision. Before 0.35, vLLM counts a video's tokens from its frames as they came."""
+    _need_llava()
     words, ids = _tokenizer({"image_token": "<image>", "video_token": "<video>"})
     grids = dict(image_grid_pinpoints=[[64, 64], [64, 128], [128, 64], [128, 128]])
     images, videos = hf.LlavaOnevisionImageProcessor(size=_TILE, **grids), hf.LlavaOnevisionVideoProcessor(size=_TILE)
@@ -98,6 +103,11 @@ def internvl(directory, weights=False):
     config = hf.LlavaConfig(vision_config=hf.CLIPVisionConfig(**_TILE_TOWER), text_config=text)
     config.update(tiles | dict(architectures=["InternVLChatModel"], downsample_ratio=0.5, force_image_size=64))
     config.save_pretrained(directory)
+
+
+def _need_llava():
+    if LINE == "0.30":
+        pytest.skip("vLLM cannot load its LLaVA classes on this line")
 
 
 def _tokenizer(marks):

@@ -30,9 +30,7 @@ def test_a_video_keeps_the_layout_of_another_sound_and_a_low_rate_ends_the_engin
 
 
 @on_lines_of("requests.shapes")
-@pytest.mark.line("0.23")
 def test_another_crop_size_ends_the_engine(tmp_path):
-    """Stock cannot start LLaVA on every line."""
     media_models.llava(model := tmp_path / "model")
     prompt = {"prompt": "<image>", "multi_modal_data": {"image": [media.image(0)]}}
     with harness.engine(model, tmp_path, STOCK, limit_mm_per_prompt={"image": 1}) as engine:

@@ -40,9 +40,8 @@ def _check(prompt: Prompt, config: VllmConfig) -> None:
 
 def _most_seconds(config: VllmConfig) -> float:
     model = config.model_config
-    # These are the names and the defaults that vLLM's models use.
-    if (thinker := getattr(model.hf_config, "thinker_config", None)) is None:
-        rate = getattr(model.hf_config.vision_config, "tokens_per_second", 1)
-    else:
-        rate = getattr(thinker, "position_id_per_seconds", getattr(thinker.vision_config, "tokens_per_second", 25))
+    # From 0.35, an Omni model's configuration is already that of its thinker.
+    thinker = (whole := model.hf_config.to_dict()).get("thinker_config") or whole
+    tower = thinker.get("vision_config") or {}
+    rate = thinker.get("position_id_per_seconds") or tower.get("tokens_per_second") or 1
     return (_TABLE_FACTOR * model.hf_text_config.max_position_embeddings - model.max_model_len) / rate
