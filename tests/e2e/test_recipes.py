@@ -65,6 +65,31 @@ def test_a_recipe_gives_the_same_tokens_and_bytes_with_graphs_and_without(recipe
 
 
 @pytest.mark.full
+def test_the_hybrid_recipe_answers_images_as_stock_does_and_restores_them(hybrid_model, tmp_path):
+    options = recipes.engine_options("hybrid", tmp_path) | TINY | dict(limit_mm_per_prompt={"image": 2, "video": 0})
+    # Stock has no tiers here, and needs no drafts to give the expected tokens.
+    plain = dict(mamba_ssm_cache_dtype="float16", limit_mm_per_prompt=options["limit_mm_per_prompt"])
+    pictures = media.image(0), media.image(1, 75, 190, 3)
+    question = media.prompt("See ", *pictures)
+    question["prompt"] += " One, two." * 150
+    greedy = dict(temperature=0, max_tokens=NUM_TOKENS)
+
+    with start(hybrid_model, tmp_path / "stock", {"VLLM_ASCEND_CACHE_ENABLE": "0"}, **plain) as engine:
+        expected = tokens(ask(engine, question, **greedy)[0])
+    with start(hybrid_model, tmp_path / "ours", EXACT | disk(tmp_path / "disk"), **options) as engine:
+        assert "Idle: nothing." in engine.log()
+        computed, num_cached = ask(engine, question, **greedy)
+        assert (tokens(computed), num_cached) == (expected, 0)
+        settle(engine)
+        wipe(engine, value=0)
+        restored, num_cached = ask(engine, question, **greedy)
+        assert tokens(restored) == expected
+        assert num_cached == count(engine, "host", "hits") >= 128
+        other = question | {"multi_modal_data": {"image": list(pictures[::-1])}}
+        assert ask(engine, other, **greedy)[1] == 0
+
+
+@pytest.mark.full
 def test_tiers_with_nothing_to_do_add_no_launch_and_no_wait_to_a_decode_step(dense_model, tmp_path):
     options = recipes.engine_options("dense", tmp_path) | TINY | dict(skip_tokenizer_init=True, async_scheduling=False)
     counts = []
