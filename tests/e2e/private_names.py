@@ -32,6 +32,10 @@ PRIVATE_NAMES = (
     Private("vllm.entrypoints.offline_utils:OfflineInferenceMixin", "_render_and_add_requests", _OLD),
     Private("vllm.entrypoints.common.offline:OfflineInferenceMixin", "_render_and_add_requests", _NEW),
     Private("vllm.renderers.base:BaseRenderer", "_process_multimodal _process_tokens _process_tokens_async"),
+    Private(
+        "vllm.multimodal.processing.processor:BaseMultiModalProcessor",
+        "_apply_hf_processor _cached_apply_hf_processor _get_cache_missing_items _merge_mm_kwargs",
+    ),
     Private("vllm.v1.structured_output:StructuredOutputManager", "_create_grammar", _ONLY_0_23),
     Private(_SCHEDULER, "_free_request _preempt_request _inflight_prefills _update_from_kv_xfer_finished"),
     Private(_SCHEDULER, "_connector_finished _mamba_block_aligned_split"),

@@ -74,8 +74,11 @@ FIXES = (
     Fix("scheduler.uncomputed_blocks", Place.SCHEDULER),
     Fix("requests.grammars", Place.ENGINE_CORE, gone_in="0.30"),
     Fix("requests.processing", Place.FRONT_END),
+    Fix("requests.shapes", Place.FRONT_END),
+    Fix("requests.half_cached", Place.FRONT_END),
     Fix("requests.lora", Place.FRONT_END),
     Fix("requests.options", Place.FRONT_END),
+    Fix("requests.video_time", Place.FRONT_END),
     Fix("requests.prompts", Place.FRONT_END),
     # It checks the places of media before `prompts` relies on them.
     Fix("requests.media", Place.FRONT_END),
