@@ -36,8 +36,9 @@ PRIVATE_NAMES = (
         "vllm.multimodal.processing.processor:BaseMultiModalProcessor",
         "_apply_hf_processor _cached_apply_hf_processor _get_cache_missing_items _merge_mm_kwargs",
     ),
-    Private("vllm.v1.structured_output:StructuredOutputManager", "_create_grammar", _ONLY_0_23),
+    Private("vllm.v1.structured_output:StructuredOutputManager", "_create_grammar _get_reasoner", _ONLY_0_23),
     Private(_SCHEDULER, "_free_request _preempt_request _inflight_prefills _update_from_kv_xfer_finished"),
+    Private(_SCHEDULER, "_update_request_with_output", _ONLY_0_23),
     Private(_SCHEDULER, "_connector_finished _mamba_block_aligned_split"),
     Private(
         _SCHEDULER,
@@ -64,7 +65,8 @@ PRIVATE_NAMES = (
     Private("vllm.model_executor.custom_op:CustomOp", "_forward_method"),
     Private("vllm.model_executor.layers.attention.rswa_attention:RSWAAttention", "_rswa_window", _FROM_0_30),
     Private("vllm_ascend.ops:rotary_embedding", "_cos _cos_sin_cache"),
-    Private("vllm.lora.worker_manager:WorkerLoRAManager", "_load_adapter"),
+    Private("vllm.lora.worker_manager:WorkerLoRAManager", "_adapter_manager _load_adapter"),
+    Private("vllm.lora.model_manager:LoRAModelManager", "_last_mapping"),
     Private("vllm.lora.punica_wrapper.punica_base:PunicaWrapperBase", "_sampler_indices"),
     Private(
         "vllm_ascend._310p.model_runner_310p:NPUModelRunner310",

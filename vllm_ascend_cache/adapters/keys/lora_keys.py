@@ -11,6 +11,7 @@ from vllm.v1.request import Request
 from vllm_ascend_cache.adapters.keys import keyed_options, lora_files, model_files, salts
 from vllm_ascend_cache.adapters.keys.lora_files import AdapterFiles
 from vllm_ascend_cache.common.weight_versions import WeightVersions
+from vllm_ascend_cache.upstream import compat
 
 _NUM_HASHING_THREADS = 4
 
@@ -34,6 +35,7 @@ class LoRAKeys:
         self._hashing: dict[Request, tuple[LoRARequest, Future[AdapterFiles]]] = {}
         # For each request, the file stamps of the workers' copy for which its hashes are right.
         self._right_stamps: dict[Request, tuple[LoRARequest, tuple[bytes | None, ...]]] = {}
+        self._replaced: set[Request] = set()
         self._num_adapter_loads = versions.num_adapter_loads
 
     def add(self, request: Request) -> None:
@@ -50,8 +52,13 @@ class LoRAKeys:
                 del self._hashing[request]
                 self._salt(request, adapter, AdapterFiles(None, None) if files.exception() else files.result())
 
+    def with_replaced_adapters(self) -> set[Request]:
+        self._find_replaced_adapters()
+        return self._replaced
+
     def remove(self, request: Request) -> None:
         self._find_replaced_adapters()
+        self._replaced.discard(request)
         self._right_stamps.pop(request, None)
         if hashing := self._hashing.pop(request, None):
             hashing[1].cancel()
@@ -74,7 +81,7 @@ class LoRAKeys:
         salts.add_adapter(request, version)
 
     def _find_replaced_adapters(self) -> None:
-        """A request whose adapter has been replaced under it is served, but neither hits nor is cached."""
+        """A request whose adapter has been replaced under it neither hits nor is cached."""
         if self._versions.num_adapter_loads == self._num_adapter_loads:
             return
         self._num_adapter_loads = self._versions.num_adapter_loads
@@ -83,3 +90,6 @@ class LoRAKeys:
             if not will_reload and self._versions.loaded_adapter(adapter.lora_int_id) not in stamps:
                 del self._right_stamps[request]
                 self._stop_caching(request)
+                # A tensorized adapter gets a new mark with every load, whatever it holds.
+                if not compat.is_tensorized(adapter):
+                    self._replaced.add(request)
