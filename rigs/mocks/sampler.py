@@ -93,6 +93,7 @@ def _v2_sampler_output():
         num_nans: None
         num_sampled: torch.Tensor
         num_rejected: torch.Tensor
+        sampling_mask_tensors: Any = None
 
     return SamplerOutput
 
@@ -132,6 +133,9 @@ class Ascend310PSampler:
         self._source_generators.pop(req_idx, None)
         if sampling_params.seed is not None:
             self._source_generators[req_idx] = torch.Generator().manual_seed(sampling_params.seed)
+
+    def apply_staged_writes(self):
+        pass
 
     def needs_cpu_token_history(self, idx_mapping_np):
         raise AssertionError("Stock would wait for the tokens of a request with a penalty.")

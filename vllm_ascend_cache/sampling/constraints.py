@@ -17,10 +17,13 @@ class Constraints:
         self._thinking = thinking
         # vLLM 0.23 keeps this mask by row, and gives it to the wrong request when rows move.
         self._allowed = ResidentRows(forbid_all_but, np.bool_)
+        # For each row of the last step, whether its token was the forced end of reasoning.
+        self.is_forced: list[bool] = []
 
     def forbidden(self, rows: Sequence[Row], vocab: int, device: torch.device) -> list[torch.Tensor]:
         """A [rows, vocab] mask for each kind that some row has, the strongest first. Call in every step."""
         forced = [None if token is None else bitmasks.pack([token], vocab) for token in self._thinking.forced(rows)]
+        self.is_forced = [mask is not None for mask in forced]
         masks = [
             bitmasks.forbidden(forced, vocab, device),
             self._allowed.stacked([row.options.allowed_token_ids or None for row in rows], vocab, device),

@@ -18,6 +18,7 @@ from vllm_ascend_cache.sampling.resident import ResidentRows, write_biases
 from vllm_ascend_cache.sampling.rows import SATURATED, Row
 from vllm_ascend_cache.sampling.subsets import in_row_order, take
 from vllm_ascend_cache.sampling.thinking import Markers, ThinkingBudgets
+from vllm_ascend_cache.sampling.transfer import upload
 from vllm_ascend_cache.sampling.whole_rows import Processor
 
 # A bias can take a logit far below -SATURATED, but not this far.
@@ -60,23 +61,33 @@ class SamplerCore:
         before_temperature: Processor | None = None,
         after_temperature: Processor | None = None,
         inputs: Callable[[], torch.Tensor] | None = None,
+        after_masks: Processor | None = None,
+        report_kept: Callable[[torch.Tensor], None] | None = None,
     ) -> Sampled:
-        """Leaves `logits` as it is. The processors are a user's own. Penalties need the token that each row was fed."""
+        """Leaves `logits` as it is. The processors are a user's own. Penalties need the token that each row was fed.
+
+        `report_kept` is given a [rows, vocab] mask of the tokens that could have been drawn.
+        """
         # As in vLLM, even raw logprobs are those that the grammar leaves.
         if (mask := bitmasks.forbidden([row.grammar for row in rows], logits.shape[1], logits.device)) is not None:
             logits = logits.masked_fill(mask, -math.inf)
         adjusted = self._adjust(logits, rows, before_temperature, inputs)
+        if after_masks:
+            adjusted = self._process_last(adjusted, after_masks, mask)
 
         reports_logprobs = wants_logprobs(rows)
-        keep_scores = reports_logprobs and self.logprobs_mode.startswith("processed")
-        tokens, peaks, scores = self._draw(adjusted, rows, after_temperature, keep_scores)
+        reports_scores = reports_logprobs and self.logprobs_mode.startswith("processed")
+        tokens, peaks, scores = self._draw(adjusted, rows, after_temperature, reports_scores or bool(report_kept))
         self.invalid_rows.watch(peaks)
+        if report_kept and scores is not None:
+            # A masked logit may have saturated, and the temperature has then scaled it like any other.
+            floors = [[-SATURATED / (1 if row.is_greedy else row.options.temperature)] for row in rows]
+            report_kept(scores > upload(floors, np.float32, scores.device))
 
         tokens, logprobs = tokens.int(), None
         if reports_logprobs:
-            logprobs = sample_logprobs(
-                as_values(logits if scores is None else scores, self.logprobs_mode), tokens, rows
-            )
+            values = scores if reports_scores and scores is not None else logits
+            logprobs = sample_logprobs(as_values(values, self.logprobs_mode), tokens, rows)
         return Sampled(tokens, logprobs)
 
     def _adjust(
@@ -102,6 +113,16 @@ class SamplerCore:
         if masks or any(row.grammar is not None for row in rows):
             logits.masked_fill_(raw <= -SATURATED, -math.inf)
         return constraints.apply(logits, masks, _MASKED_IN_FLOAT32)
+
+    def _process_last(self, logits: torch.Tensor, processor: Processor, grammar: torch.Tensor | None) -> torch.Tensor:
+        """A grammar and the forced end of reasoning hold, whatever the processor does."""
+        processed = processor(logits.to(torch.float32, copy=True))
+        if grammar is not None:
+            processed = processed.masked_fill(grammar, -math.inf)
+        is_forced = self._constraints.is_forced
+        if any(is_forced):
+            processed = torch.where(upload(is_forced, np.bool_, logits.device)[:, None], logits.float(), processed)
+        return processed
 
     def _draw(self, logits: torch.Tensor, rows: Sequence[Row], processor: Processor | None, keep_scores: bool) -> Drawn:
         """A row's own options decide how it is drawn, so that no neighbour changes its rounding."""

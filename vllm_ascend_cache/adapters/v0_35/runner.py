@@ -9,6 +9,7 @@ import torch
 from typing_extensions import override
 from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
+from vllm.v1.worker.gpu import model_runner
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from vllm_ascend._310p.worker.v2.input_batch import Ascend310PInputBatch
 from vllm_ascend._310p.worker.v2.model_runner import NPUModelRunner310V2
@@ -41,7 +42,9 @@ class ModelRunner(EncodingRunner, NPUModelRunner310V2):
 
     @override
     def load_model(self, *args: Any, **kwargs: Any) -> None:
-        super().load_model(*args, **kwargs)
+        # Stock would build a user's logits processors only to drop them.
+        with patches.overridden(model_runner, "build_custom_logits_processors", lambda *_: []):
+            super().load_model(*args, **kwargs)
         if self.host_encoder_cache and (on_device := self.encoder_cache) is not None:
             through_the_host = partial(
                 self.host_encoder_cache.run,
