@@ -53,6 +53,7 @@ class LoRAKeys:
                 self._salt(request, adapter, AdapterFiles(None, None) if files.exception() else files.result())
 
     def with_replaced_adapters(self) -> set[Request]:
+        """The requests whose hashes name another copy of their adapter than the workers have now."""
         self._find_replaced_adapters()
         return self._replaced
 

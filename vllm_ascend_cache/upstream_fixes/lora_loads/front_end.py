@@ -1,6 +1,8 @@
 """The front end's part: it gives the client the cause, which vLLM would replace by "Internal server error".
 
 `LLM.generate` returns the other answers of its batch, so there the cause stays in the failed one's `stop_reason`.
+
+Lines: all.
 """
 
 import torch

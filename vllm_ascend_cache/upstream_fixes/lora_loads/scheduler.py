@@ -1,6 +1,8 @@
-"""The scheduler's part: before it reads a step's output, it ends the requests whose adapter was not the right one."""
+"""The scheduler's part: before it reads a step's output, it ends the requests whose adapter was not the right one.
 
-import logging
+Lines: all.
+"""
+
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
@@ -11,16 +13,19 @@ from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
+from vllm_ascend_cache.common.log import logger
 from vllm_ascend_cache.kv_offload.scheduler.request_state import RequestTierState
 from vllm_ascend_cache.upstream.mixins import SchedulerMixin
 from vllm_ascend_cache.upstream_fixes.lora_loads import eviction
 from vllm_ascend_cache.upstream_fixes.lora_loads.reports import FORMS, STOP_REASON, Reports
 
-logger = logging.getLogger("vllm.ascend_cache")
+
+class _LoRAKeys(Protocol):
+    def with_replaced_adapters(self) -> Collection[Request]: ...
 
 
 class _Keys(Protocol):
-    def with_replaced_adapters(self) -> Collection[Request]: ...
+    lora: _LoRAKeys
 
 
 class _Restores(Protocol):
@@ -84,7 +89,7 @@ class Fix(SchedulerMixin):
                 users = {one for one in self._adapters_in_flight[id(step)].requests if _number(one) == number}
                 yield set(filter(None if report.is_missing else _reloads, users)), report.cause
             elif report.was_read:
-                outdated = {one for one in self.keys.with_replaced_adapters() if _number(one) == number}
+                outdated = {one for one in self.keys.lora.with_replaced_adapters() if _number(one) == number}
                 yield set(filter(self._began_earlier, outdated)), "its files have changed since they were last read"
 
     def _began_earlier(self, request: Request) -> bool:

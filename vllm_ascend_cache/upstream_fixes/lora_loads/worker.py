@@ -1,10 +1,11 @@
 """A worker's part: it reports an adapter that fails, and runs the step without it.
 
 If it cannot reach the scheduler, it raises as stock does. So nobody takes the base model's answer for the adapter's.
+
+Lines: all.
 """
 
 import dataclasses
-import logging
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
@@ -16,6 +17,7 @@ from vllm.lora.request import LoRARequest
 from vllm.lora.worker_manager import WorkerLoRAManager
 from vllm.v1.core.sched.output import SchedulerOutput
 
+from vllm_ascend_cache.common.log import logger
 from vllm_ascend_cache.upstream import patches
 from vllm_ascend_cache.upstream.patches import Function, overridden
 from vllm_ascend_cache.upstream_fixes.lora_loads.reports import FORMS, Form
@@ -23,17 +25,15 @@ from vllm_ascend_cache.upstream_fixes.lora_loads.reports import FORMS, Form
 if TYPE_CHECKING:
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
-logger = logging.getLogger("vllm.ascend_cache")
-
 _NO_ADAPTER = 0
 
 
 def install(runner: "GPUModelRunner") -> None:
     if runner.lora_config:
         loader = _Loader(runner.lora_manager)
-        patches.wrap(runner, "execute_model", lambda stock: partial(loader.execute_model, stock))
-        patches.wrap(runner.lora_manager, "set_active_adapters", lambda stock: partial(loader.activate, stock))
-        patches.wrap(runner.lora_manager, "add_adapter", lambda stock: partial(loader.add_whole, stock))
+        patches.around(runner, "execute_model", loader.execute_model)
+        patches.around(runner.lora_manager, "set_active_adapters", loader.activate)
+        patches.around(runner.lora_manager, "add_adapter", loader.add_whole)
 
 
 class _Loader:
