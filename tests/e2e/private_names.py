@@ -62,6 +62,7 @@ PRIVATE_NAMES = (
     ),
     Private("vllm.model_executor.model_loader:DefaultModelLoader", "_prepare_weights"),
     Private("vllm.model_executor.layers.rotary_embedding:MRotaryEmbedding", "_compute_inv_freq _compute_cos_sin_cache"),
+    Private("vllm.model_executor.models.siglip:SiglipEmbeddingModel", "_is_text_input", _ONLY_0_23),
     Private("vllm.model_executor.custom_op:CustomOp", "_forward_method"),
     Private("vllm.model_executor.layers.attention.rswa_attention:RSWAAttention", "_rswa_window", _FROM_0_30),
     Private("vllm_ascend.ops:rotary_embedding", "_cos _cos_sin_cache"),

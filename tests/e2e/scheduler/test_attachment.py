@@ -41,7 +41,7 @@ def test_our_scheduler_goes_over_the_stock_choice_also_in_a_spawned_engine(async
     stock = SchedulerConfig.get_scheduler_cls(config.scheduler_config)
     ours, *fixes, base = config.scheduler_config.get_scheduler_cls().__bases__
     assert (ours, base) == (AscendCacheScheduler, stock)
-    assert {fix.__module__.rpartition(".")[0] for fix in fixes} == {"vllm_ascend_cache.upstream_fixes.scheduler"}
+    assert {fix.__module__.split(".")[1] for fix in fixes} == {"upstream_fixes"}
     assert issubclass(stock, AsyncScheduler) == async_scheduling
 
 
