@@ -3,10 +3,11 @@
 from collections.abc import Iterable
 
 from vllm.v1.core.kv_cache_manager import KVCacheManager
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.request import Request
 
 from vllm_ascend_cache.adapters.scheduler.retention import RetentionQueue
-from vllm_ascend_cache.upstream import patches
+from vllm_ascend_cache.upstream import compat, patches
 
 
 class Invalidator:
@@ -18,6 +19,11 @@ class Invalidator:
         # The requests that cache nothing: until they give up their blocks, and until they end.
         self.suspended: set[Request] = set()
         self._never_cached: set[Request] = set()
+        first, *others = manager.coordinator.single_type_managers
+        is_plain = type(first) is FullAttentionManager and not others and compat.hashes_whole_blocks(manager)
+        # By request id, for a cache that takes in nothing but whole blocks of attention.
+        self._num_cached_blocks = first.num_cached_block if is_plain else {}
+        self._block_size = first.block_size
         self._cache_blocks = patches.replace(manager.coordinator, "cache_blocks", self._cache_trusted_blocks)
 
     def invalidate(self, requests: Iterable[Request]) -> None:
@@ -43,5 +49,8 @@ class Invalidator:
             self._never_cached.discard(request)
 
     def _cache_trusted_blocks(self, request: Request, num_computed_tokens: int) -> None:
+        # Every running request makes this call in every step. Passing on only those that fill a block pays for it.
+        if num_computed_tokens // self._block_size <= self._num_cached_blocks.get(request.request_id, -1):
+            return
         if request not in self.suspended and request not in self._never_cached:
             self._cache_blocks(request, num_computed_tokens)
