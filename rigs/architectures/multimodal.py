@@ -64,7 +64,8 @@ def qwen2_5_vl(directory):
 
 def qwen3_vl(directory):
     classes = hf.Qwen3VLForConditionalGeneration, hf.Qwen3VLProcessor, hf.Qwen3VLVideoProcessor
-    return _qwen(directory, *classes, dict(deepstack_visual_indexes=[0]), dict(rope_parameters=dict(_QWEN3_ROPE)))
+    text = dict(rope_parameters=dict(_QWEN3_ROPE), tie_word_embeddings=False)
+    return _qwen(directory, *classes, dict(deepstack_visual_indexes=[0]), text)
 
 
 def _hybrid(directory, model_class, **settings):

@@ -30,6 +30,8 @@ class Model(NamedTuple):
     lengths: tuple[int, ...] = ()
     # By line.
     refusals: dict[str, Refusal] = {}  # noqa: RUF012
+    # The lines on which its test fails, for a cause that is yet to be found. The manual says so.
+    unconfirmed_on: tuple[str, ...] = ()
     # The line on which `make test` runs it.
     quick_on: str | None = None
 
@@ -62,6 +64,7 @@ MODELS = (
         "PaddleOCRVLForConditionalGeneration",
         multimodal.paddleocr_vl,
         refusals={"0.35": Refusal("a bug in vLLM", "`config_class` attribute that is not consistent")},
+        unconfirmed_on=("0.30",),
     ),
     Model("InternVL3.5-HF", "InternVLForConditionalGeneration", multimodal.internvl),
     Model("Qwen3-ASR", "Qwen3ASRForConditionalGeneration", multimodal.qwen3_asr),

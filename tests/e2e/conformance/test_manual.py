@@ -1,4 +1,4 @@
-"""The manual's table of models says what the suite expects, or that a model has not been run on a line."""
+"""The manual's table of models says what the suite expects."""
 
 import re
 
@@ -8,6 +8,8 @@ from vllm_ascend_cache.upstream.versions import LINES
 
 
 def outcome(model, line):
+    if line in model.unconfirmed_on:
+        return "Not confirmed"
     if line in model.refusals:
         return f"Refused: {model.refusals[line].reason}"
     return "Right, within its window" if model.window else "Right"
@@ -26,4 +28,4 @@ def test_the_table_has_every_model_and_claims_only_what_the_suite_expects():
     for model, row in zip(MODELS, rows, strict=True):
         assert row[:3] == [model.name, f"`{model.architecture}`", caches(model)]
         for line, cell in zip(LINES, row[3:], strict=True):
-            assert cell in (outcome(model, line), "Not run"), f"{model.name} on {line}"
+            assert cell == outcome(model, line), f"{model.name} on {line}"
