@@ -33,6 +33,8 @@ def test_the_plugin_and_its_command_are_installed() -> None:
 def test_another_checkout_gets_its_own_code_and_current_metadata(tmp_path: Path) -> None:
     shutil.copytree(CHECKOUT / "simulator", tmp_path / "simulator")
     (tmp_path / "pyproject.toml").touch()
+    (tmp_path / "vllm_ascend_cache").mkdir()
+    (tmp_path / "vllm_ascend_cache" / "__init__.py").touch()
     (tmp_path / "other.py").write_text("import os\ndef main(): print(os.getcwd())")
     for script in ("first-name", "second-name"):
         scripts = {"console_scripts": [f"{script} = other:main"]}
