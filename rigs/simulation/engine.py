@@ -10,14 +10,14 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.v1.outputs import KVConnectorOutput
 
 from rigs.scheduler import LAYOUTS, LINE, STATE, Rig
-from rigs.simulation.worker import LABEL_BYTES, LateTransfers, Model
+from rigs.simulation.worker import LABEL_BYTES, Label, LateTransfers, Model, PrivateKept
 from vllm_ascend_cache import settings
 from vllm_ascend_cache.adapters.connector import connector, opening
 from vllm_ascend_cache.adapters.connector.messages import WorkerHandshake
 from vllm_ascend_cache.adapters.connector.worker_side import WorkerSide
 from vllm_ascend_cache.adapters.keys import namespace
 from vllm_ascend_cache.kv_offload import tier_specs
-from vllm_ascend_cache.kv_offload.layout import SlotLayout
+from vllm_ascend_cache.kv_offload.layout import SlotLayout, group_of
 from vllm_ascend_cache.kv_offload.region import Region
 from vllm_ascend_cache.upstream import our_config
 
@@ -67,7 +67,7 @@ class SimulatedEngine(Rig):
             stack.enter_context(mock.patch.object(connector, "flush_at_stop", lambda *_: None))
             handshake = WorkerHandshake(shape, [], region.address, {})
             self.scheduler.connector.set_xfer_handshake_metadata({0: handshake})
-        self.runtime = runtime
+        self.runtime, self._region = runtime, region
         self.side = self.scheduler.connector.side
         self.tiers = self.side.tiers
         self.model = Model(block_size, states, self._num_drafts)
@@ -141,6 +141,14 @@ class SimulatedEngine(Rig):
             "tiers that are down": sum(not tier.metrics.values["up"] for tier in self.tiers.secondary),
         }
         return {name: count for name, count in counts.items() if count}
+
+    def check_nothing_private(self):
+        """For an idle engine: neither the device's cache nor the host has a block of a private request."""
+        labels = [self.model.device.get(block.block_id, Label()) for block in self.pool.blocks if block.block_hash]
+        for block in self.tiers.host._blocks.values():
+            labels += map(Label.read, self._region.views(block.slot, group_of(block.key)))
+        if any(label.is_private for label in labels):
+            raise PrivateKept("a private request has left blocks")
 
     def _compute(self, batch):
         for copy in () if LINE == "0.23" else batch.kv_cache_block_copies or ():

@@ -35,7 +35,7 @@ class EventWatch:
                 keys = [key for key in keys if group_of(key) == self._attention and hash_of(key) not in unannounced]
             groups = [0 if self._is_for_router else group_of(key) for key in keys]
             expected, held = set(zip(groups, ids_of(map(hash_of, keys)), strict=True)), self.consumer.held[medium]
-            if held != expected:
+            if held != expected and not self._engine.scheduler.events.ledger.withheld:
                 raise WrongEvents(f"{medium}: {len(expected - held)} blocks are missing, {len(held - expected)} stale")
 
     def check_history(self):

@@ -14,12 +14,11 @@ from rigs.simulation.inputs import ENCODER_TOKENS, Inputs
 from rigs.simulation.runtime import SimulatedRuntime
 from rigs.simulation.setup import MAX_BLOCKS, ROOMY, Setup
 from rigs.simulation.storage import FAULTS, SimulatedStorage
-from rigs.simulation.worker import Label, WrongKV, contents_of
+from rigs.simulation.worker import Label, PrivateKept, WrongKV, contents_of
 from vllm_ascend_cache.kv_offload.layout import group_of, hash_of
 from vllm_ascend_cache.kv_offload.tier_specs import TierSpec
 from vllm_ascend_cache.request_options import CACHES
 from vllm_ascend_cache.storage.epochs import reset_time_of
-from vllm_ascend_cache.storage.erasures import Erasures
 from vllm_ascend_cache.storage.format import StorageKey
 from vllm_ascend_cache.storage.tags import tenant_of
 
@@ -201,14 +200,13 @@ class Scenario:
         if setup.has_faults and rng.random() < 0.02:
             storage = rng.choice(self._storages)
             storage.fault = rng.choice([None, None, None, *FAULTS])
-            storage.faulty_calls = rng.choice([None, None, {"read_into"}, {"write"}, {"contains"}, {"renew_epoch"}])
+            storage.faulty_calls = rng.choice([None, None, {"read_into"}, {"write"}, {"contains"}, {"update epoch"}])
             if rng.random() < 0.05:
                 storage.restart()
 
     def _erase_the_salt(self):
         self.counts["erasures"] += 1
-        storage = self.rng.choice(self._storages)
-        storage.erased = storage.erased.merged_with(Erasures({tenant_of(SALT): self.counts["erasures"]}))
+        self.rng.choice(self._storages).announce([tenant_of(SALT)])
 
     def _reset(self, engine):
         self._available.clear()
@@ -252,6 +250,8 @@ class Scenario:
             raise WrongKV(f"an entry for token {num_tokens} of request {request.request_id} holds other KV")
         if label.weights != self._weights_of[name.namespace]:
             raise WrongKV("an entry holds KV from other weights than its namespace's")
+        if label.is_private:
+            raise PrivateKept("an entry holds KV of a private request")
         self.counts["entries checked"] += 1
 
     def _num_available(self, engine, request):
@@ -293,11 +293,15 @@ class Scenario:
         for _ in range(200):
             if any(engine.tiers.is_writing for engine in self.engines):
                 self.runtime.sleep(TIMEOUT)
+        # A real engine is woken for the erasures that its tiers have passed on meanwhile.
+        for engine in self.engines:
+            engine.drain(MAX_STEPS_PER_REQUEST)
         for watch in self._event_watches.values():
             watch.check_contents()
             watch.check_history()
             self.counts.update(f"{one['type']} {one.get('medium', '')}".strip() for one in watch.consumer.events)
         for engine in self.engines:
             assert not engine.leaks(), f"an idle engine has {engine.leaks()}"
+            engine.check_nothing_private()
             engine.tiers.poll()
             assert engine.tiers.host.num_unpinned_slots == engine.tiers.host.num_slots, "a lease has not ended"

@@ -1,6 +1,7 @@
 """A made-up worker. A block holds a label that says whose KV it is, and each step checks the blocks that it reads."""
 
 import struct
+from collections import defaultdict
 from typing import NamedTuple
 
 from rigs.scheduler import SAMPLED_TOKEN
@@ -8,17 +9,33 @@ from vllm_ascend_cache.kv_offload.worker.transfers import Finished
 
 LABEL_BYTES = 64
 MIXED_WEIGHTS = -1
-_FIELDS = struct.Struct("qqq")
+_FIELDS = struct.Struct("qqqqq")
 
 
 class WrongKV(AssertionError):
     pass
 
 
+class ErasedHit(AssertionError):
+    pass
+
+
+class PrivateKept(AssertionError):
+    pass
+
+
+class Stamp(NamedTuple):
+    sent_at: int = 0
+    # The request may hit no KV of a request that was sent before this time.
+    erased_before: int = 0
+
+
 class Origin(NamedTuple):
     weights: int
     # The number of external resets before the oldest KV that went into it.
     era: int
+    # When the oldest request that went into it was sent.
+    sent_at: int
 
 
 class Label(NamedTuple):
@@ -26,6 +43,9 @@ class Label(NamedTuple):
     contents: int = 0
     weights: int = 0
     era: int = 0
+    sent_at: int = 0
+    # Whether a request with `cache_store: 0` computed it.
+    is_private: int = 0
 
     @classmethod
     def read(cls, payload):
@@ -36,6 +56,10 @@ def contents_of(request, group, num_tokens):
     prompt = request.prompt_token_ids[:num_tokens]
     salt = (request.cache_salt or "").encode()
     return hash((group, len(salt), *salt, *prompt, *[SAMPLED_TOKEN] * (num_tokens - len(prompt))))
+
+
+def is_private(request):
+    return bool(request.sampling_params) and (request.sampling_params.extra_args or {}).get("cache_store") == 0
 
 
 class LateTransfers:
@@ -79,13 +103,14 @@ class Model:
     def __init__(self, block_size, state_groups, num_drafts):
         self.device = {}
         self.weights = 0
+        self.stamps = defaultdict(Stamp)
         self._block_size, self._state_groups, self._num_drafts = block_size, state_groups, num_drafts
         self._origins = {}
         # For requests that have not run since they were given blocks: the oldest era that they may hit.
         self._oldest_eras = {}
 
     def admit(self, request, era, oldest_era):
-        self._origins[request] = Origin(self.weights, era)
+        self._origins[request] = Origin(self.weights, era, self.stamps[request].sent_at)
         self._oldest_eras[request] = oldest_era
 
     def compute(self, request, tables, num_tokens):
@@ -100,8 +125,8 @@ class Model:
                 reads = []
             for block, position in reads:
                 self._check(request, self.device.get(block, Label()), group, position, oldest_era)
-        weights, era = self._origins[request]
-        origin = weights if weights == self.weights else MIXED_WEIGHTS, era
+        weights, era, sent_at = self._origins[request]
+        origin = weights if weights == self.weights else MIXED_WEIGHTS, era, sent_at, is_private(request)
         for group, table in enumerate(tables):
             for position in self._positions_written(request, group, start, end):
                 self.device[table[(position - 1) // size]] = Label(contents_of(request, group, position), *origin)
@@ -127,4 +152,8 @@ class Model:
             raise WrongKV(f"{where} has hit KV from other weights")
         if label.era < oldest_era:
             raise WrongKV(f"{where} has hit KV from before an external reset")
-        self._origins[request] = origin._replace(era=min(origin.era, label.era))
+        if label.sent_at < self.stamps[request].erased_before:
+            raise ErasedHit(f"{where} has hit KV from before an erasure")
+        if label.is_private:
+            raise PrivateKept(f"{where} has hit KV of a private request")
+        self._origins[request] = Origin(origin.weights, min(origin.era, label.era), min(origin.sent_at, label.sent_at))

@@ -24,6 +24,7 @@ PRIVATE_NAMES = (
     Private("vllm.config:VllmConfig", "_resolve_mm_embedding_inputs", _FROM_0_30),
     Private("vllm.config:ModelConfig", "_model_info", _FROM_0_30),
     Private("vllm.v1.engine.core:EngineCoreProc", "_handle_shutdown _handle_client_request _send_engine_dead"),
+    Private("vllm.v1.engine.core:EngineCoreProc", "_process_input_queue"),
     Private("vllm.v1.engine.utils:CoreEngineProcManager", "_finalizer"),
     Private("vllm.entrypoints.openai.dp_supervisor:DPSupervisor", "_shutdown_children", _ONLY_0_23),
     Private("vllm.entrypoints.launchers.dp_supervisor:DPSupervisor", "_shutdown_children", _FROM_0_30),
@@ -51,7 +52,7 @@ PRIVATE_NAMES = (
     ),
     Private("vllm_ascend.patch.platform.patch_balance_schedule:BalanceScheduler", "_disable_preemption", _ONLY_0_23),
     Private("vllm.v1.core.block_pool:BlockPool", "_maybe_evict_cached_block"),
-    Private("vllm.distributed.kv_events:ZmqEventPublisher", "_endpoint _pub"),
+    Private("vllm.distributed.kv_events:ZmqEventPublisher", "_buffer _endpoint _pub"),
     Private("vllm.v1.core:kv_cache_utils", "_gen_mm_extra_hash_keys"),
     Private(
         "vllm.v1.core.single_type_kv_cache_manager:SingleTypeKVCacheManager", "_max_admission_blocks_per_request", _OLD

@@ -14,6 +14,7 @@ import pytest
 from rigs import servers
 from rigs.waiting import wait_until
 from tests.ut.kv_offload.support import NAMESPACE, Engine, Gated, chain, identity, payload, reads_back
+from vllm_ascend_cache.storage import known_erasures
 from vllm_ascend_cache.storage.disk.store import DiskStore
 from vllm_ascend_cache.storage.tags import Tag, tenant_of
 from vllm_ascend_cache.storage.valkey.store import ValkeyStore
@@ -30,6 +31,11 @@ class Place(NamedTuple):
 
     def open(self, directory=None):
         return ValkeyStore(self.address, 5, 30 * DAY) if self.server else DiskStore(directory)
+
+
+@pytest.fixture(autouse=True)
+def short_wait(monkeypatch):
+    monkeypatch.setattr(known_erasures, "TRUSTED_SECONDS", 0.1)
 
 
 @pytest.fixture(params=["disk", "store"])

@@ -62,9 +62,11 @@ def test_a_block_of_20_mb_passes_tight_server_limits(tmp_path):
         assert reads_back(store, identity(0), 20 * MIB, 5 * MIB) and not reads_back(store, identity(1))
 
 
-def test_every_key_expires_and_use_prolongs_it(server):
+def test_every_key_but_the_erasures_expires_and_use_prolongs_it(server):
     publish(server.url, A)
     keys = server.client.keys()
+    keys.remove(erasures := b"vllm-ascend-cache:v1:erasures")
+    assert server.client.ttl(erasures) == -1
     assert len(keys) == 7 and all(0 < server.client.ttl(key) <= 600 for key in keys)
     for key in keys:
         server.client.expire(key, 50)
@@ -146,7 +148,7 @@ def test_a_full_server_drops_writes_and_is_still_read(server):
     with engine(server.url) as one:
         assert one.serve(chain("new", 4)) == 0
         one.settle()
-        assert one.count("store", "dropped_blocks") == 4 and one.serve(A) == 6 and len(server.client.keys()) == 7
+        assert one.count("store", "dropped_blocks") == 4 and one.serve(A) == 6 and len(server.client.keys()) == 8
         server.client.config_set("maxmemory", 0)
         recovers(one, server.url, "after")
 

@@ -2,8 +2,11 @@
 
 from array import array
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
+
+from vllm_ascend_cache.storage.erasures import Erasures
+from vllm_ascend_cache.storage.tags import UNSALTED, Tag
 
 # vLLM's names for the device, the host, and a disk or a store.
 GPU, CPU, STORAGE = "GPU", "CPU", "STORAGE"
@@ -26,6 +29,8 @@ class Label(NamedTuple):
     # The event's other fields: those that all blocks of a request share, and those that list a value for each.
     request_fields: Mapping[str, object]
     block_fields: Mapping[str, object]
+    # Whose tokens they are. Only an engine with tiers tells tenants apart.
+    tag: Tag = UNSALTED
 
 
 class Run(NamedTuple):
@@ -67,6 +72,10 @@ class Medium:
     def repeat(self, keys: Iterable[Key]) -> None:
         self._changes += ((self.name, key, self.labels[key]) for key in keys if key in self.labels)
 
+    def forget(self, key: Key) -> None:
+        self.labels.pop(key, None)
+        self._more_copies.pop(key, None)
+
     def forget_all(self) -> None:
         self.labels.clear()
         self._more_copies.clear()
@@ -96,6 +105,14 @@ class StorageClaims:
     def clear(self) -> None:
         self.remove(list(self._keys))
 
+    def erase(self, erasures: Erasures) -> Iterator[None]:
+        """Yields after each block."""
+        for key in list(self._keys):
+            label = self._medium.labels.get(key)
+            if label is None or erasures.covers(label.tag):
+                self.remove([key])
+            yield
+
 
 class Ledger:
     """Only the scheduler's thread may use it."""
@@ -103,21 +120,55 @@ class Ledger:
     def __init__(self) -> None:
         self._changes: list[_Change] = []
         self.device, self.host, self.storage = (Medium(name, self._changes) for name in (GPU, CPU, STORAGE))
+        self._media = {medium.name: medium for medium in (self.device, self.host, self.storage)}
+        # Pairs of a medium and a key that are held, and that consumers have not been told again.
+        self.withheld: set[tuple[str, Key]] = set()
         # Set it to have the next `take` give all that is held, for consumers that are told to forget everything.
         self.must_start_over = False
 
-    def take(self) -> list[Run]:
-        """What has changed since the last call, in order."""
+    def take(self, erasures: Erasures | None = None, is_current: bool = True) -> list[Run]:
+        """What has changed since the last call, in order. No erased block is announced, even if it is still held.
+
+        While `erasures` may be out of date, no salted block is announced a second time.
+        """
         changes = self._changes
         if self.must_start_over:
             self.must_start_over = False
-            media = (self.device, self.host, self.storage)
-            held = [(medium.name, key, label) for medium in media for key, label in medium.labels.items()]
-            # A router ignores a block whose parent it has not heard of, in whichever medium.
-            changes[:] = sorted(held, key=lambda change: change[2].position)
-        runs = _runs(changes)
+            changes.clear()
+            held = [(name, key, label) for name, medium in self._media.items() for key, label in medium.labels.items()]
+            self.withheld = set() if is_current else {(name, key) for name, key, label in held if label.tag.is_salted}
+            changes += _parents_first([one for one in held if one[:2] not in self.withheld] if self.withheld else held)
+        elif self.withheld:
+            changes[:] = self._with_withheld(changes, is_current)
+        runs = _runs(self._without_erased(changes, erasures) if erasures and erasures.erases_anything else changes)
         changes.clear()
         return runs
+
+    def _with_withheld(self, changes: Iterable[_Change], is_current: bool) -> list[_Change]:
+        told: list[_Change] = []
+        for medium, key, label in changes:
+            if (medium, key) not in self.withheld:
+                told.append((medium, key, label))
+            elif label is None:
+                self.withheld.remove((medium, key))
+        if not is_current:
+            return told
+        withheld, self.withheld = self.withheld, set()
+        return [*_parents_first((name, key, self._media[name].labels[key]) for name, key in sorted(withheld)), *told]
+
+    def _without_erased(self, changes: Iterable[_Change], erasures: Erasures) -> Iterator[_Change]:
+        unannounced = set()
+        for medium, key, label in changes:
+            if label and erasures.covers(label.tag):
+                unannounced.add((medium, key))
+                self._media[medium].forget(key)
+            elif (medium, key) not in unannounced:
+                yield medium, key, label
+
+
+def _parents_first(held: Iterable[tuple[str, Key, Label]]) -> list[tuple[str, Key, Label]]:
+    """A router ignores a block whose parent it has not heard of, in whichever medium."""
+    return sorted(held, key=lambda change: change[2].position)
 
 
 def _runs(changes: Iterable[_Change]) -> list[Run]:

@@ -11,11 +11,12 @@ from vllm_ascend_cache.settings import SettingError, Settings, variable
 from vllm_ascend_cache.storage.base import StorageBackend
 from vllm_ascend_cache.storage.disk import mounts
 from vllm_ascend_cache.storage.disk.store import DiskStore
+from vllm_ascend_cache.storage.known_erasures import STORE
 
 if TYPE_CHECKING:
     from vllm_ascend_cache.storage.valkey.store import ValkeyStore
 
-DISK, STORE = "disk", "store"
+DISK = "disk"
 # Without --kv-offloading-size, the host tier only stages blocks for the lower ones.
 MOST_STAGING_BYTES = 8 << 30
 VALKEY_CLIENT = "valkey[libvalkey]>=6.1.1,<7"

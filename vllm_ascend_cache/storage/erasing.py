@@ -1,32 +1,43 @@
 """Removes entries for good. First the engines are told, so that none hits or writes them again; then the bytes go.
 
 A writer looks for that news after each write. So either it takes its entry back, or the sweep finds it.
+Full storage has room for the news only after a sweep, so a sweep never depends on it.
 """
 
-import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 
 from vllm_ascend_cache.storage.base import Entry, StorageBackend
 from vllm_ascend_cache.storage.epochs import reset_time_of
 from vllm_ascend_cache.storage.erasures import Erasures
 
 
-def reset_namespaces(storage: StorageBackend, namespaces: Iterable[bytes]) -> None:
+def announce(storage: StorageBackend, erasure: Erasures, namespaces: Iterable[bytes] = ()) -> None:
+    """`namespaces` are those that it erases. Follow with a sweep; if none ends, the next engine to start makes one."""
+    with suppress(OSError):
+        storage.order_sweep()
+    storage.add_erasures(erasure)
     for namespace in namespaces:
-        storage.renew_epoch(namespace, _now_or_after(reset_time_of(storage.find_epoch(namespace))))
+        storage.renew_epoch(namespace, erasure.reset_time(namespace))
 
 
-def erase_tenants(storage: StorageBackend, tenants: Iterable[bytes]) -> None:
-    times = storage.erasures().times
-    storage.add_erasures(Erasures({tenant: _now_or_after(times.get(tenant, 0)) for tenant in tenants}))
+def sweep(storage: StorageBackend, known: Erasures, is_cancelled: Callable[[], bool]) -> None:
+    due = storage.due_sweep()
+    staleness = Staleness(storage, known)
+    for entries in storage.scan():
+        if is_cancelled():
+            return
+        storage.remove([entry.name for entry in entries if staleness.is_stale(entry)])
+    storage.end_sweep(due)
 
 
 class Staleness:
     """Tells, during one scan, which entries no engine can hit any more."""
 
-    def __init__(self, storage: StorageBackend) -> None:
+    def __init__(self, storage: StorageBackend, known: Erasures | None = None) -> None:
+        """`known` are erasures that the storage may lack."""
         self._storage = storage
-        self._erasures = storage.erasures()
+        self._erasures = storage.erasures().merged_with(known or Erasures())
         # An epoch is judged after its first entry was seen, so one that a reset makes meanwhile counts as present.
         self._is_past: dict[tuple[bytes, bytes], bool] = {}
 
@@ -35,10 +46,6 @@ class Staleness:
             return False
         namespace, epoch, _ = entry.header.identity
         if (namespace, epoch) not in self._is_past:
-            self._is_past[namespace, epoch] = self._storage.find_epoch(namespace) != epoch
+            is_erased = reset_time_of(epoch) < self._erasures.reset_time(namespace)
+            self._is_past[namespace, epoch] = is_erased or self._storage.find_epoch(namespace) != epoch
         return self._is_past[namespace, epoch] or self._erasures.covers(entry.header.tag)
-
-
-def _now_or_after(last: int) -> int:
-    """Another host's clock may be ahead of ours."""
-    return max(round(time.time() * 1000), last + 1)

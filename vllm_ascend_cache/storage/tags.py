@@ -13,6 +13,13 @@ class Tag(NamedTuple):
     # When the tenant had last been erased, as far as the writer knew, in milliseconds since 1970. 0 for never.
     erased_at: int = 0
 
+    @property
+    def is_salted(self) -> bool:
+        return self.tenant != NO_SALT
+
+
+UNSALTED = Tag(NO_SALT)
+
 
 def tenant_of(salt: str | None) -> bytes:
     """The salt cannot be read back from it."""

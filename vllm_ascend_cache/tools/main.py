@@ -10,21 +10,27 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from vllm_ascend_cache import __version__
+from vllm_ascend_cache.tools.passwords import without_passwords
 
 _SUBCOMMANDS = ("doctor", "check", "warm", "bench", "replay", "store")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        prog="vllm-ascend-cache", description="Tools for vLLM's KV cache on the Ascend 310P."
-    )
+    arguments = sys.argv[1:] if argv is None else argv
+
+    class Parser(argparse.ArgumentParser):
+        def error(self, message: str) -> NoReturn:
+            super().error(without_passwords(message, arguments))
+
+    parser = Parser(prog="vllm-ascend-cache", description="Tools for vLLM's KV cache on the Ascend 310P.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", dest="command", required=True)
     for name in _SUBCOMMANDS:
         importlib.import_module(f"vllm_ascend_cache.tools.{name}").add_parser(subparsers)
-    args = parser.parse_args(argv)
+    args = parser.parse_args(arguments)
     # vLLM logs to standard output by default, where its log would be mixed into the report.
     os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
     try:

@@ -8,7 +8,6 @@ from rigs.simulation.engine import BLOCK, SimulatedEngine
 from rigs.simulation.storage import SimulatedStorage
 from tests.e2e.scheduler.support import prompt
 from vllm_ascend_cache.kv_offload.tier_specs import DISK, TierSpec
-from vllm_ascend_cache.storage.erasing import erase_tenants
 from vllm_ascend_cache.storage.tags import tenant_of
 
 each_layout = pytest.mark.parametrize("layout", ["dense", "hybrid"])
@@ -29,7 +28,7 @@ def erase(runtime, disk):
     """It leaves the entries, as it would untagged ones."""
 
     def erase(salt):
-        erase_tenants(disk, [tenant_of(salt)])
+        disk.announce([tenant_of(salt)])
         runtime.sleep(1)
 
     return erase
@@ -84,7 +83,7 @@ def test_a_store_that_restarts_gets_the_erasures_back(start, erase, disk):
     engine, tokens = start(), prompt(3)
     erase("erased")
     assert hits(engine, tokens, "erased") == 0
-    erasures = disk.erased.times
+    erasures = disk.records.erasures().times
     disk.restart()
     engine.runtime.sleep(1)
-    assert disk.erased.times == erasures and hits(engine, tokens, "erased") == 3
+    assert disk.records.erasures().times == erasures and hits(engine, tokens, "erased") == 3

@@ -7,7 +7,7 @@ import pytest
 from rigs.waiting import wait_until
 from tests.ut.kv_offload.support import DENSE, HYBRID, Engine, Gated, chain
 from vllm_ascend_cache.eviction import POLICIES
-from vllm_ascend_cache.kv_offload.hand_off import HandOff
+from vllm_ascend_cache.kv_offload.hand_off import HandOff, SeenErasures
 from vllm_ascend_cache.kv_offload.io import write_back
 from vllm_ascend_cache.storage.disk.store import DiskStore
 
@@ -194,7 +194,7 @@ def test_a_decoder_waits_for_what_was_promised_but_not_for_ever(disk):
 
 def test_a_promise_counts_only_between_instances_that_match(caplog):
     parts = {"weights": "1" * 64, "ranks": "2" * 64}
-    promise, other = HandOff(parts).promise(5), HandOff(parts | {"ranks": "3" * 64})
+    promise, other = HandOff(parts).promise(5, SeenErasures(0, 0)), HandOff(parts | {"ranks": "3" * 64})
     assert HandOff(parts).num_promised(promise) == 5
     assert other.num_promised(promise) == other.num_promised(promise) == 0
     assert [record.args for record in caplog.records] == [("ranks",)]

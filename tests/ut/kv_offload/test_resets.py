@@ -7,7 +7,7 @@ import pytest
 from rigs.simulation.storage import SimulatedStorage
 from tests.ut.kv_offload.support import NAMESPACE, Engine, chain
 from vllm_ascend_cache.storage.disk.store import DiskStore
-from vllm_ascend_cache.storage.epochs import new_epoch, reset_time_of
+from vllm_ascend_cache.storage.epochs import reset_time_of
 
 A, B = chain("a", 6), chain("b", 6)
 
@@ -72,7 +72,7 @@ def test_a_store_that_restarts_empty_costs_the_other_tiers_nothing(runtime, stor
 
 def test_resets_that_cross_come_to_rest_and_a_slow_clock_still_resets(runtime, storage):
     store, disks = storage(), [storage(), storage()]
-    store.epochs[NAMESPACE] = new_epoch(round(1000 * runtime.unix_time()) + 10**9)
+    store.records.renew_epoch(NAMESPACE, round(1000 * runtime.unix_time()) + 10**9)
     engines = [Engine(8, runtime=runtime, disk=disk, store=store) for disk in disks]
     for engine in engines:
         engine.serve(A)
@@ -82,7 +82,7 @@ def test_resets_that_cross_come_to_rest_and_a_slow_clock_still_resets(runtime, s
         for engine in engines:
             engine.step()
     assert len({reset_time_of(one.epochs[NAMESPACE]) for one in (store, *disks)}) == 1
-    assert max(one.calls["renew_epoch"] for one in (store, *disks)) < 5
+    assert max(one.calls["update epoch"] for one in (store, *disks)) < 5
     assert engines[0].serve(A) == 0
     engines[0].settle()
     assert engines[1].serve(A) == 6

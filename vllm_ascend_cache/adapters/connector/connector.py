@@ -18,6 +18,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
+from vllm_ascend_cache.adapters.connector import waking
 from vllm_ascend_cache.adapters.connector.messages import FinishedJobs, StepCopies, WorkerHandshake
 from vllm_ascend_cache.adapters.connector.scheduler_side import SchedulerSide
 from vllm_ascend_cache.adapters.connector.worker_side import KVCaches, WorkerSide
@@ -66,6 +67,7 @@ class AscendCacheConnector(KVConnectorBase_V1, SupportsHMA):
         workers = [one for _, one in sorted(metadata.items()) if isinstance(one, WorkerHandshake)]
         self._scheduler_side = SchedulerSide(self._vllm_config, self._pool, workers, self.events)
         flush_at_stop(self._vllm_config, self.side.tiers)
+        waking.install()
 
     @override
     def get_num_new_matched_tokens(self, request: Request, num_computed_tokens: int) -> tuple[int | None, bool]:

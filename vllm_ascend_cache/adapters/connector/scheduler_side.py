@@ -16,12 +16,14 @@ from vllm_ascend_cache.adapters.connector.messages import StepCopies, WorkerHand
 from vllm_ascend_cache.adapters.connector.offers import Offers
 from vllm_ascend_cache.adapters.connector.opening import open_tiers
 from vllm_ascend_cache.adapters.events.publisher import KVEventPublisher
+from vllm_ascend_cache.adapters.scheduler.eraser import Standing
 from vllm_ascend_cache.kv_offload.hand_off import HandOff
 from vllm_ascend_cache.kv_offload.layout import Key, group_of, hash_of
 from vllm_ascend_cache.kv_offload.scheduler.request_state import RequestTierState
 from vllm_ascend_cache.kv_offload.worker.copier import Pair
 from vllm_ascend_cache.request_options import RequestOptions
-from vllm_ascend_cache.storage.tags import tenant_of
+from vllm_ascend_cache.storage.erasures import Erasures
+from vllm_ascend_cache.storage.tags import Tag, tenant_of
 from vllm_ascend_cache.upstream import compat, our_config
 
 
@@ -37,7 +39,6 @@ class SchedulerSide:
         self.states: dict[str, RequestTierState] = {}
         self._offers: dict[str, Offers] = {}
         self._pool, self._layout, self._events = pool, self.tiers.layout, events
-        self._erasures = self.tiers.erasures.latest
         self._arrivals = itertools.count()
         self._has_priorities = config.scheduler_config.policy == "priority"
         self._speculates = config.speculative_config is not None
@@ -45,9 +46,12 @@ class SchedulerSide:
         # A request waits while another's load brings the same blocks, and then hits them on the device.
         self._being_loaded: set[Key] = set()
         self._behind_loads: set[str] = set()
+        if events:
+            events.follow_erasures(self.tiers, self.tag_of)
 
-    def add(self, request: Request, options: RequestOptions) -> RequestTierState:
+    def add(self, request: Request, options: RequestOptions) -> Standing:
         """Call while its `cache_salt` is still the client's."""
+        is_current = self.tiers.erasures.is_current
         order = (request.priority if self._has_priorities else 0, next(self._arrivals))
         publishes = self._hand_off.is_prefill(request.kv_transfer_params)
         self.states[request.request_id] = state = RequestTierState(self.tiers, order, options, publishes)
@@ -62,7 +66,11 @@ class SchedulerSide:
         # Streamed input replaces tokens that were hashed already.
         if request.resumable:
             state.disable()
-        return state
+        was_erased = self._hand_off.was_erased_since(request.kv_transfer_params, state.seen_erasures)
+        return Standing(state.tag.erased_at, is_current or not state.tag.is_salted, was_erased)
+
+    def tag_of(self, request: Request) -> Tag:
+        return self.states[request.request_id].tag
 
     def is_waiting(self, request: Request) -> bool:
         """Whether `restore` would only put this request off again."""
@@ -122,22 +130,17 @@ class SchedulerSide:
         promise = None
         if self._hand_off.is_prefill(request.kv_transfer_params):
             prompt = request.block_hashes[: request.num_prompt_tokens // block_size]
-            promise = self._hand_off.promise(state.num_published(prompt))
+            promise = self._hand_off.promise(state.num_published(prompt), state.seen_erasures)
         state.final_hashes = request.block_hashes
         state.finish()
         self._forget_if_over(request.request_id)
         return promise
 
-    def follow_erasures(self) -> list[str]:
-        """Drop newly erased blocks from the host. Returns the ids of the requests that came before their erasure."""
-        if (erasures := self.tiers.erasures.latest) is self._erasures:
-            return []
-        self._erasures = erasures
+    def disable_erased(self, erasures: Erasures) -> list[str]:
+        """Returns the ids of the requests that came before the erasure of their salt."""
         erased = [request_id for request_id, state in self.states.items() if erasures.covers(state.tag)]
         for request_id in erased:
             self.states[request_id].disable()
-        self.tiers.host.erase(erasures)
-        self.tiers.report_usage()
         return erased
 
     def weights_changed(self) -> None:

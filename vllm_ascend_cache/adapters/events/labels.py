@@ -12,6 +12,7 @@ from vllm.v1.request import Request
 from vllm_ascend_cache.adapters.keys import block_hashes, salts
 from vllm_ascend_cache.kv_events.ledger import Key, Label
 from vllm_ascend_cache.kv_offload.layout import group_of, hash_of, key_of
+from vllm_ascend_cache.storage.tags import UNSALTED, Tag
 from vllm_ascend_cache.upstream import compat
 
 _NO_FIELDS: dict[str, object] = {}
@@ -28,6 +29,7 @@ class Labeller:
         self._pool = manager.block_pool
         self._block_size = manager.block_pool.hash_block_size
         self._is_for_router = is_for_router
+        self.tag_of: Callable[[Request], Tag] = lambda request: UNSALTED
         groups = manager.coordinator.single_type_managers
         attention = [index for index, group in enumerate(groups) if isinstance(group, FullAttentionManager)]
         # The number that events give to each group that is announced.
@@ -49,7 +51,7 @@ class Labeller:
         shared = {"lora_id": adapter and adapter.adapter_id, "lora_name": adapter and adapter.name}
         if not (self._is_for_router or compat.is_before("0.30")):
             shared["session_id"] = request.session_id
-        suffix = key_of(b"", group)
+        suffix, tag = key_of(b"", group), self.tag_of(request)
         return [
             Label(
                 position,
@@ -57,6 +59,7 @@ class Labeller:
                 tokens[(position - start) * size : (position - start + 1) * size],
                 shared,
                 _NO_FIELDS if self._is_for_router else self._fields_of(request, position * size, (position + 1) * size),
+                tag,
             )
             for position in range(start, stop)
         ]

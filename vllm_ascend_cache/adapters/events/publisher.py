@@ -17,7 +17,9 @@ from vllm_ascend_cache.adapters.scheduler.watched_pool import PoolListeners
 from vllm_ascend_cache.common.log import logger
 from vllm_ascend_cache.kv_events.ledger import Key, Label, Ledger, Run
 from vllm_ascend_cache.kv_offload.layout import group_of, hash_of, key_of
+from vllm_ascend_cache.kv_offload.scheduler.manager import TierManager
 from vllm_ascend_cache.settings import Settings, variable
+from vllm_ascend_cache.storage.tags import Tag
 from vllm_ascend_cache.upstream import compat, patches
 
 
@@ -43,6 +45,7 @@ class KVEventPublisher:
         self.ledger = Ledger()
         self._labeller = Labeller(manager, is_for_router)
         self._sender = sender
+        self._tiers: TierManager | None = None
         self._kinds = manager.kv_cache_event_metadata
         self._block_size = pool.hash_block_size
 
@@ -58,6 +61,11 @@ class KVEventPublisher:
         else:
             logger.info("KV events are in vLLM's format. vllm-router needs %s=router.", variable("event_format"))
 
+    def follow_erasures(self, tiers: TierManager, tag_of: Callable[[Request], Tag]) -> None:
+        """Call before the first event."""
+        self._tiers, self._labeller.tag_of = tiers, tag_of
+        self._sender.follow_erasures(tiers)
+
     def finder(self, request: Request) -> Callable[[Key], Label | None]:
         return self._labeller.finder(request, self.ledger.device.labels)
 
@@ -65,9 +73,12 @@ class KVEventPublisher:
         """vLLM calls this once a step, and so is left with no events of the device to publish."""
         ledger = self.ledger
         ledger.must_start_over |= self._sender.has_new_subscriber()
-        cleared = [AllBlocksCleared()] if ledger.must_start_over else []
-        if (runs := ledger.take()) or cleared:
-            self._sender.send(chain(cleared, map(self._event_of, runs)))
+        cleared = [(AllBlocksCleared(), None)] if ledger.must_start_over else []
+        known = self._tiers.erasures if self._tiers else None
+        is_current = known is None or known.is_current
+        if (runs := ledger.take(known.latest if known else None, is_current)) or cleared:
+            events = ((self._event_of(run), run.labels[0].tag if run.labels else None) for run in runs)
+            self._sender.send(chain(cleared, events))
 
     def close(self) -> None:
         self._sender.close()

@@ -7,12 +7,15 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request, RequestStatus
 
 from vllm_ascend_cache.adapters.events.publisher import KVEventPublisher
+from vllm_ascend_cache.adapters.scheduler.eraser import Eraser, Standing
 from vllm_ascend_cache.adapters.scheduler.invalidation import Invalidator
 from vllm_ascend_cache.adapters.scheduler.retention import RetentionQueue
+from vllm_ascend_cache.adapters.scheduler.watched_pool import PoolListeners
 from vllm_ascend_cache.common.log import logger
 from vllm_ascend_cache.kv_offload.scheduler.prefetch_queue import QueueOrder
 from vllm_ascend_cache.kv_offload.scheduler.request_state import RequestTierState
 from vllm_ascend_cache.request_options import RequestOptions
+from vllm_ascend_cache.storage.erasures import Erasures
 from vllm_ascend_cache.upstream import compat
 
 if TYPE_CHECKING:
@@ -27,12 +30,12 @@ class NoRestores:
     """What the scheduler asks of the tiers, with the answers of an engine that has none."""
 
     @property
-    def is_copying(self) -> bool:
+    def has_work(self) -> bool:
+        """Whether it needs steps even with no request."""
         return False
 
-    def add(self, request: Request, options: RequestOptions) -> int:
-        """Returns the time at which its salt was last erased, or 0."""
-        return 0
+    def add(self, request: Request, options: RequestOptions) -> Standing:
+        return Standing()
 
     def state_of(self, request: Request) -> RequestTierState | None:
         return None
@@ -70,12 +73,15 @@ class Restores(NoRestores):
         self,
         scheduler: Scheduler,
         invalidator: Invalidator,
+        listeners: PoolListeners,
         queue: RetentionQueue | None,
         events: KVEventPublisher | None,
     ) -> None:
         self._scheduler, self._invalidator = scheduler, invalidator
         self._connector = cast("AscendCacheConnector", scheduler.connector)
         self._connector.events = events
+        self._eraser = Eraser(scheduler.kv_cache_manager, listeners, queue, lambda request: self.state_of(request).tag)
+        self._followed = Erasures()
         # 0.35 holds freed blocks back in case a load overtakes a step in flight, and cannot then force a reset.
         # Our loads wait for the device.
         scheduler.defer_block_free = False
@@ -90,11 +96,16 @@ class Restores(NoRestores):
         self._num_stalled_steps = self._num_suspended = self._generation = 0
 
     @property
-    def is_copying(self) -> bool:
+    def has_work(self) -> bool:
+        latest = self._connector.side.tiers.erasures.latest
+        return self._is_copying or self._eraser.is_busy or (latest is not self._followed and latest.erases_anything)
+
+    @property
+    def _is_copying(self) -> bool:
         return self._connector.has_pending_push_work()
 
-    def add(self, request: Request, options: RequestOptions) -> int:
-        return self._connector.side.add(request, options).erased_at
+    def add(self, request: Request, options: RequestOptions) -> Standing:
+        return self._connector.side.add(request, options)
 
     def state_of(self, request: Request) -> RequestTierState:
         return self._connector.side.states[request.request_id]
@@ -106,16 +117,19 @@ class Restores(NoRestores):
         return self._connector.side.is_waiting(request) or (last is not None and self._order_of(request) > last)
 
     def before_step(self) -> list[Request]:
-        side = self._connector.side
-        side.tiers.poll()
+        tiers = self._connector.side.tiers
+        # This is read first, so that the poll follows any reset in it.
+        erasures = tiers.erasures.latest
+        tiers.poll()
         self.follow_invalidation()
         self._have_right_of_way = [one for one in self._have_right_of_way if one.status is RequestStatus.PREEMPTED]
         self._last_to_admit = min(map(self._order_of, self._have_right_of_way), default=None)
-        erased = map(self._scheduler.requests.get, side.follow_erasures())
-        return [request for request in erased if request and not request.is_finished()]
+        erased = [] if erasures is self._followed else self._follow(erasures)
+        self._eraser.advance()
+        return erased
 
     def after_step(self, refused: Request | None) -> None:
-        if refused is None or self._scheduler.running or self.is_copying:
+        if refused is None or self._scheduler.running or self._is_copying:
             self._num_stalled_steps = 0
             return
         self._num_stalled_steps += 1
@@ -159,6 +173,14 @@ class Restores(NoRestores):
             )
         elif not self._num_suspended:
             logger.info("KV caching is no longer suspended for any request.")
+
+    def _follow(self, erasures: Erasures) -> list[Request]:
+        self._followed = erasures
+        if not erasures.erases_anything:
+            return []
+        erased = map(self._scheduler.requests.get, self._connector.side.disable_erased(erasures))
+        self._eraser.start(erasures, self._connector.side.tiers)
+        return [request for request in erased if request and not request.is_finished()]
 
     def _order_of(self, request: Request) -> QueueOrder:
         return self.state_of(request).order

@@ -42,14 +42,13 @@ class AscendCacheScheduler(SchedulerMixin):
         listeners = PoolListeners()
         self.retention_queue = RetentionQueue.take_over(manager, listeners, options)
         self.events = KVEventPublisher.take_over(self, listeners, options)
-        listeners.attach(manager.block_pool)
-
         self.invalidator = Invalidator(manager, self.retention_queue)
         self.admission_gate = AdmissionGate(self, options.decode_reserve)
         self.cache_options = CacheOptions(manager, options)
         self.restores = NoRestores()
         if our_config.has_our_connector(config):
-            self.restores = Restores(self, self.invalidator, self.retention_queue, self.events)
+            self.restores = Restores(self, self.invalidator, listeners, self.retention_queue, self.events)
+        listeners.attach(manager.block_pool)
         self.keys = RequestKeys(config, self._keep_off_tiers, self._stop_caching)
         self.checkpoints = Checkpoints(self, self.retention_queue, self.restores, self.cache_options)
         self.metrics = BlockMetrics(self, self.admission_gate, self.retention_queue)
@@ -63,8 +62,12 @@ class AscendCacheScheduler(SchedulerMixin):
         # Otherwise it is more input for a streamed request.
         if request.request_id not in self.requests:
             options = self.cache_options.add(request)
-            erased_at = self.restores.add(request, options)
-            self.keys.add(request, erased_at)
+            standing = self.restores.add(request, options)
+            self.keys.add(request, standing.erased_at)
+            if not standing.may_hit:
+                compat.stop_reading_prefix_cache(request)
+            if standing.is_erased:
+                self._stop_caching(request)
             if not options.stores:
                 self.invalidator.never_cache(request)
         super().add_request(request)
@@ -95,8 +98,7 @@ class AscendCacheScheduler(SchedulerMixin):
 
     @override
     def has_requests(self) -> bool:
-        # 0.23 does not ask the connector, and would go idle with its last stores unfinished.
-        return super().has_requests() or self.restores.is_copying
+        return super().has_requests() or self.restores.has_work
 
     @override
     def make_stats(self, *args: Any, **kwargs: Any) -> SchedulerStats | None:

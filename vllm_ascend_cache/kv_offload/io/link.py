@@ -1,6 +1,5 @@
 """What the I/O threads of one tier share."""
 
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -13,7 +12,7 @@ from vllm_ascend_cache.kv_offload.region import Region
 from vllm_ascend_cache.metrics.group import MetricGroup
 from vllm_ascend_cache.storage.base import StorageBackend
 from vllm_ascend_cache.storage.epochs import reset_time_of
-from vllm_ascend_cache.storage.erasures import Erasures
+from vllm_ascend_cache.storage.known_erasures import KnownErasures
 
 # An I/O thread posts it, and the scheduler's thread calls it.
 Completion = Callable[[], None]
@@ -29,18 +28,6 @@ class Scope(NamedTuple):
     def matches(self, epoch: bytes) -> bool:
         """False if the engine, or the storage, has missed a reset."""
         return reset_time_of(epoch) == self.reset_time
-
-
-class KnownErasures:
-    """All that an engine has seen in any of its tiers. Its threads share this, so it works while the engine is idle."""
-
-    def __init__(self) -> None:
-        self.latest = Erasures()
-        self._lock = threading.Lock()
-
-    def add(self, erasures: Erasures) -> None:
-        with self._lock:
-            self.latest = self.latest.merged_with(erasures)
 
 
 @dataclass(frozen=True)

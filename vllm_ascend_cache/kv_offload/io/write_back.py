@@ -11,7 +11,7 @@ from vllm_ascend_cache.kv_offload.io.lease import Lease
 from vllm_ascend_cache.kv_offload.io.link import Completion, Scope, StorageLink
 from vllm_ascend_cache.kv_offload.layout import Key
 from vllm_ascend_cache.storage.format import StorageKey
-from vllm_ascend_cache.storage.tags import NO_SALT, Tag
+from vllm_ascend_cache.storage.tags import Tag
 
 _MAX_JOBS = 4096
 # After a pause, this many seconds' worth may be written at once.
@@ -30,6 +30,10 @@ class WriteJob(NamedTuple):
     tag: Tag | None = None
     # The priority that the keys get, and for how many seconds.
     priority: tuple[int, float] = (0, 0)
+
+    @property
+    def is_salted(self) -> bool:
+        return self.tag is not None and self.tag.is_salted
 
 
 class Writer:
@@ -89,10 +93,10 @@ class Writer:
             if epoch and job.scope.matches(epoch):
                 names = [StorageKey(job.scope.namespace, epoch, key) for key in job.keys]
                 for name, is_there in zip(names, link.storage.refresh(names), strict=True):
-                    if link.erasures.latest.covers(job.tag):
+                    if not self._may_keep(job):
                         break
                     if not is_there and name.key in job.leases and self._write(name, job.leases[name.key], job.tag):
-                        if self._is_erased(name, job.tag):
+                        if self._is_erased(name, job):
                             link.storage.remove([name.name])
                             break
                         has_written = is_there = True
@@ -107,13 +111,18 @@ class Writer:
         if has_written:
             self._maintain()
 
-    def _is_erased(self, name: StorageKey, tag: Tag | None) -> bool:
+    def _may_keep(self, job: WriteJob) -> bool:
+        known = self._link.erasures
+        if job.is_salted and (known.latest.covers(job.tag) or not known.would_notice_a_loss):
+            return False
+        return known.reset_time(job.scope.namespace) <= job.scope.reset_time
+
+    def _is_erased(self, name: StorageKey, job: WriteJob) -> bool:
         """Asked of the storage after the write, since a sweep may have passed by just before it."""
         link = self._link
-        if tag and tag.tenant != NO_SALT and (erasures := link.storage.erasures()).covers(tag):
+        if job.is_salted and (erasures := link.storage.erasures()).covers(job.tag):
             link.erasures.add(erasures)
-            return True
-        return link.storage.find_epoch(name.namespace) != name.epoch
+        return not self._may_keep(job) or link.storage.find_epoch(name.namespace) != name.epoch
 
     def _write(self, name: StorageKey, lease: Lease, tag: Tag | None) -> bool:
         """False if the host no longer has the block."""

@@ -1,8 +1,9 @@
 """The host tier: which block is in which slot, and which goes next."""
 
 import heapq
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 
 from vllm_ascend_cache.eviction import RetentionPolicy
 from vllm_ascend_cache.kv_events.ledger import Label, Medium
@@ -12,6 +13,9 @@ from vllm_ascend_cache.storage.erasures import Erasures
 from vllm_ascend_cache.storage.tags import Tag
 
 HOST = "host"
+# These bound the time that an erasure and a reset add to a step.
+_SLOTS_PER_PIECE = 16
+_SLOTS_FREED_PER_STEP = 4096
 
 
 @dataclass(eq=False, slots=True)
@@ -54,6 +58,10 @@ class HostTier:
         self._in_use: dict[Key, HostBlock] = {}
         # The lowest first, so that blocks that come together get neighbouring slots.
         self._free = list(range(num_slots))
+        # By slot: the block that it was given to, until it is freed.
+        self._owners: list[HostBlock | None] = [None] * num_slots
+        # After `clear`, the slots that have yet to be looked at.
+        self._cleared: Iterator[int] = iter(())
         # Removed, while an I/O thread was in the middle of their slot.
         self._draining: list[HostBlock] = []
         self.num_pinned_slots = 0
@@ -86,6 +94,8 @@ class HostTier:
 
         With `displace`, live requests' blocks make way once no others are left.
         """
+        while len(self._free) < count and self._free_cleared(count):
+            pass
         while len(self._free) < min(count, self.num_unpinned_slots) and len(self._policy):
             for key in self._policy.evict(min(count, self.num_unpinned_slots) - len(self._free)):
                 self._remove(self._blocks[key])
@@ -100,6 +110,7 @@ class HostTier:
     def add(self, key: Key, source: str, is_private: bool = False) -> HostBlock:
         """A pinned, empty block in a slot that `make_room` has freed. Follow with `use`, and later with `filled`."""
         block = HostBlock(key, heapq.heappop(self._free), source)
+        self._owners[block.slot] = block
         if is_private:
             self._private.add(block)
         else:
@@ -158,7 +169,8 @@ class HostTier:
                 self._policy.follow(key, key_of(hash_of(key), self._layout.attention_groups[0]))
 
     def reclaim(self) -> None:
-        """Free the slots that I/O threads have left since they were removed."""
+        """Free the slots that I/O threads have left since they were removed, and more of those that were cleared."""
+        self._free_cleared(_SLOTS_FREED_PER_STEP)
         draining, self._draining = self._draining, []
         for block in draining:
             self._free_slot(block)
@@ -166,12 +178,28 @@ class HostTier:
     def clear(self) -> None:
         """Transfers in flight keep their slots until they end, and then come to nothing."""
         self._policy.clear()
-        for block in list(self._blocks.values()):
-            self._remove(block)
+        if self._events:
+            for key in self._blocks:
+                self._events.remove(key)
+        self._blocks, self._in_use, self._cleared = {}, {}, iter(range(self.num_slots))
+        self._free_cleared(_SLOTS_FREED_PER_STEP)
 
-    def erase(self, erasures: Erasures) -> None:
-        for block in [block for block in self._blocks.values() if erasures.covers(block.tag)]:
-            self._discard(block)
+    def erase(self, erasures: Erasures) -> Iterator[None]:
+        """Yields after each small piece of the work. The tier may be used in between."""
+        for slot, block in enumerate(self._owners):
+            if block and erasures.covers(block.tag):
+                self._discard(block)
+                yield
+            elif not slot % _SLOTS_PER_PIECE:
+                yield
+
+    def _free_cleared(self, count: int) -> bool:
+        """Look at this many more slots. False if there were none."""
+        slots = list(islice(self._cleared, count))
+        for block in map(self._owners.__getitem__, slots):
+            if block and not (block.pins or self.holds(block)):
+                self._free_slot(block)
+        return bool(slots)
 
     def _is_state(self, key: Key) -> bool:
         return group_of(key) in self._layout.state_groups
@@ -190,6 +218,7 @@ class HostTier:
             self._free_slot(block)
 
     def _free_slot(self, block: HostBlock) -> None:
+        self._owners[block.slot] = None
         revoked = [lease.revoke() for lease in block.leases.values()]
         if all(revoked):
             heapq.heappush(self._free, block.slot)

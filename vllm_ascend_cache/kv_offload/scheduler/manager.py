@@ -1,7 +1,7 @@
 """One engine's tiers, as its scheduler sees them."""
 
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
@@ -10,8 +10,7 @@ from vllm_ascend_cache.common.log import logger
 from vllm_ascend_cache.eviction import RetentionPolicy
 from vllm_ascend_cache.kv_events.ledger import Ledger, StorageClaims
 from vllm_ascend_cache.kv_offload.io.health import TierHealth
-from vllm_ascend_cache.kv_offload.io.link import Completion, KnownErasures, Scope, StorageLink
-from vllm_ascend_cache.kv_offload.io.monitor import POLL_SECONDS
+from vllm_ascend_cache.kv_offload.io.link import Completion, Scope, StorageLink
 from vllm_ascend_cache.kv_offload.io.runtime import Runtime
 from vllm_ascend_cache.kv_offload.layout import Key, SlotLayout
 from vllm_ascend_cache.kv_offload.region import Region
@@ -22,11 +21,15 @@ from vllm_ascend_cache.kv_offload.scheduler.secondary import SecondaryTier
 from vllm_ascend_cache.kv_offload.tier_specs import TierSpec
 from vllm_ascend_cache.metrics.group import MetricGroup, PublisherFor
 from vllm_ascend_cache.metrics.series import COPY_METRICS, TIER_METRICS_OF, tier_series
+from vllm_ascend_cache.storage.erasures import Erasures
 from vllm_ascend_cache.storage.format import NAMESPACE_BYTES
+from vllm_ascend_cache.storage.known_erasures import POLL_SECONDS, KnownErasures
 from vllm_ascend_cache.storage.tags import Tag
 
 # By then, every other engine whose storage answers has seen a reset.
 _SECONDS_FOR_OTHER_ENGINES = 2 * POLL_SECONDS
+# At shutdown, for the tiers to take the last erasures.
+_SECONDS_FOR_ERASURES = 1
 
 
 class TierManager:
@@ -49,7 +52,7 @@ class TierManager:
         self.scope = Scope(namespace)
         # Counts invalidations. When it has grown, the caller must empty the device's cache before its next lookup.
         self.generation = 0
-        self.erasures = KnownErasures()
+        self.erasures = KnownErasures([spec.name for spec in specs], runtime.now)
         self.timeout = timeout
         self.runtime = runtime
         self.host = HostTier(self.layout, regions[0].num_slots, policy, ledger.host if ledger else None)
@@ -66,13 +69,16 @@ class TierManager:
             health = TierHealth(name, metrics, timeout, runtime)
             link = StorageLink(name, storage, regions, health, metrics, runtime, self._completions.put, self.erasures)
             claims = StorageClaims(ledger.storage) if ledger else None
-            tier = SecondaryTier(link, self.host, self.scope, [*model_names], write_rate, self._reset_seen, claims)
-            self.secondary.append(tier)
+            self.secondary.append(SecondaryTier(link, self.host, self.scope, [*model_names], write_rate, claims))
         self.prefetches = Prefetches(self.layout, self.host, self.secondary, timeout, runtime)
         self.flush = Flush(self.host, self.secondary, runtime)
         self._is_closed = False
-        # Or the first requests would lose their blocks to the news of a reset that is long past.
-        self._wait_until(lambda: all(tier.has_started for tier in self.secondary), timeout)
+        # The first requests must not lose their blocks to the news of a reset that is long past.
+        # The tiers start in turn, because a store's record is judged by what the disk remembers of it.
+        for tier in self.secondary:
+            tier.start()
+            self._wait_until(partial(getattr, tier, "has_started"), timeout)
+        self._follow_resets()
 
     @property
     def names(self) -> list[str]:
@@ -86,6 +92,7 @@ class TierManager:
         """Take the I/O threads' completions, and let each prefetch go on."""
         while not self._completions.empty():
             self._completions.get()()
+        self._follow_resets()
         self.host.reclaim()
         for tier in self.secondary:
             tier.health.report()
@@ -104,8 +111,16 @@ class TierManager:
     def report_usage(self) -> None:
         self.metrics.set(used_bytes=len(self.host) * self._slot_bytes)
 
+    def erase(self, erasures: Erasures) -> Iterator[None]:
+        """Forget the erased tenants' blocks. It yields after each small piece of that work."""
+        yield from self.host.erase(erasures)
+        self.report_usage()
+        for tier in self.secondary:
+            yield from tier.erase(erasures)
+
     def reset(self) -> bool:
         """Drop this model's entries from every tier, for every engine. False if a tier has not confirmed it in time."""
+        self._follow_resets()
         reset_time = max(round(self.runtime.unix_time() * 1000), self.scope.reset_time + 1)
         self._invalidate(Scope(self.scope.namespace, reset_time))
         for tier in self.secondary:
@@ -113,11 +128,13 @@ class TierManager:
         is_done = self._wait_until(lambda: not any(tier.num_pending_resets for tier in self.secondary), self.timeout)
         if is_done and self.secondary:
             self._wait_until(lambda: False, _SECONDS_FOR_OTHER_ENGINES)
+        self._follow_resets()
         return is_done
 
     def weights_changed(self) -> None:
         """The new weights have no files to fingerprint, so what is stored from now on serves this engine alone."""
-        self._invalidate(Scope(secrets.token_bytes(NAMESPACE_BYTES)))
+        namespace = secrets.token_bytes(NAMESPACE_BYTES)
+        self._invalidate(Scope(namespace, self.erasures.reset_time(namespace)))
         for tier in self.secondary:
             tier.follow(self.scope)
 
@@ -129,20 +146,21 @@ class TierManager:
         self.flush.begin()
         for tier in self.secondary:
             tier.close()
-        self._wait_until(lambda: all(tier.is_closed for tier in self.secondary), self.flush.seconds_to_wait)
+        self._wait_until(lambda: all(tier.has_written for tier in self.secondary), self.flush.seconds_to_wait)
         self.flush.report()
+        seconds = min(_SECONDS_FOR_ERASURES, self.flush.seconds_left)
+        self._wait_until(lambda: all(tier.has_swept for tier in self.secondary), seconds)
         for tier in self.secondary:
-            if tier.is_closed:
-                tier.storage.close()
+            tier.abandon()
 
-    def _reset_seen(self, scope: Scope) -> None:
-        if scope.namespace != self.scope.namespace or scope.reset_time <= self.scope.reset_time:
+    def _follow_resets(self) -> None:
+        if (reset_time := self.erasures.reset_time(self.scope.namespace)) <= self.scope.reset_time:
             return
         if len(self.host):
             logger.info("An engine that shares a KV tier has reset it. This one empties its own caches too.")
-        self._invalidate(scope)
+        self._invalidate(Scope(self.scope.namespace, reset_time))
         for tier in self.secondary:
-            tier.follow(scope)
+            tier.follow(self.scope)
 
     def _invalidate(self, scope: Scope) -> None:
         self.scope = scope

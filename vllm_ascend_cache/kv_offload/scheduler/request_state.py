@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from operator import attrgetter
 
 from vllm_ascend_cache.kv_events.ledger import Label
+from vllm_ascend_cache.kv_offload.hand_off import SeenErasures
 from vllm_ascend_cache.kv_offload.layout import Key, group_of, hash_of, key_of
 from vllm_ascend_cache.kv_offload.scheduler.host import HOST, HostBlock
 from vllm_ascend_cache.kv_offload.scheduler.manager import TierManager
@@ -12,7 +13,7 @@ from vllm_ascend_cache.kv_offload.scheduler.prefetch import PrefixPrefetch
 from vllm_ascend_cache.kv_offload.scheduler.prefetch_queue import QueueOrder
 from vllm_ascend_cache.kv_offload.scheduler.transient_states import TransientStates
 from vllm_ascend_cache.request_options import RequestOptions
-from vllm_ascend_cache.storage.tags import Tag
+from vllm_ascend_cache.storage.tags import UNSALTED
 
 _USUAL = RequestOptions()
 
@@ -56,7 +57,9 @@ class RequestTierState:
         self._has_moved_blocks = False
         self._is_finished = False
         # For what it stores. Set it before `begin`.
-        self.tag: Tag | None = None
+        self.tag = UNSALTED
+        # Of the last reset before it came.
+        self.reset_time = tiers.erasures.reset_time(tiers.scope.namespace)
         # Those of all the request's blocks. Set it before `finish`.
         self.final_hashes: Sequence[bytes] = ()
         # Gives those of the blocks that end after its prompt.
@@ -72,9 +75,8 @@ class RequestTierState:
         return self._prefetch.held if self._prefetch else {}
 
     @property
-    def erased_at(self) -> int:
-        """When its salt was last erased before it came, or 0."""
-        return self.tag.erased_at if self.tag else 0
+    def seen_erasures(self) -> SeenErasures:
+        return SeenErasures(self.tag.erased_at, self.reset_time)
 
     @property
     def is_copying(self) -> bool:

@@ -1,6 +1,6 @@
 """A tier below the host, as the scheduler sees it."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
 from vllm_ascend_cache.kv_events.ledger import StorageClaims
@@ -10,6 +10,7 @@ from vllm_ascend_cache.kv_offload.io.readers import Lookup, Readers
 from vllm_ascend_cache.kv_offload.io.write_back import WriteJob, Writer
 from vllm_ascend_cache.kv_offload.layout import Key
 from vllm_ascend_cache.kv_offload.scheduler.host import HostBlock, HostTier
+from vllm_ascend_cache.storage.erasures import Erasures
 from vllm_ascend_cache.storage.tags import Tag
 
 
@@ -23,7 +24,6 @@ class SecondaryTier:
         scope: Scope,
         model_names: list[str],
         write_rate: float | None,
-        on_reset_seen: Callable[[Scope], None],
         claims: StorageClaims | None,
     ) -> None:
         self.name = link.name
@@ -34,13 +34,14 @@ class SecondaryTier:
         self.num_pending_resets = 0
         # The storage has been asked for its last reset, and has answered or failed.
         self.has_started = False
-        self.is_closed = False
+        # After `close`: its writer, and its monitor with any sweep, have ended.
+        self.has_written = self.has_swept = False
         self._host = host
         self._scope = scope
         self._claims = claims
-        self._monitor = Monitor(link, scope, model_names, self._started, on_reset_seen)
+        self._monitor = Monitor(link, scope, model_names)
         self._readers = Readers(link)
-        self.writer = Writer(link, write_rate, self._closed)
+        self.writer = Writer(link, write_rate, self._written)
 
     @property
     def is_usable(self) -> bool:
@@ -49,6 +50,9 @@ class SecondaryTier:
     @property
     def is_writing(self) -> bool:
         return not self.writer.is_idle
+
+    def start(self) -> None:
+        self._monitor.start(self._started, self._swept)
 
     def find(self, keys: Sequence[Key]) -> Lookup:
         return self._readers.find(self._scope, keys)
@@ -70,6 +74,9 @@ class SecondaryTier:
         if self._claims:
             self._claims.remove(keys)
 
+    def erase(self, erasures: Erasures) -> Iterator[None]:
+        return self._claims.erase(erasures) if self._claims else iter(())
+
     def follow(self, scope: Scope) -> None:
         self._enter(scope)
         self._monitor.follow(scope)
@@ -84,6 +91,12 @@ class SecondaryTier:
         self._monitor.close()
         self._readers.close()
         self.writer.close()
+
+    def abandon(self) -> None:
+        """After `close`, once the time is up. The next engine to start ends an unfinished sweep."""
+        self._monitor.sweeper.cancel()
+        if self.has_written and self.has_swept:
+            self.storage.close()
 
     def _enter(self, scope: Scope) -> None:
         self._scope = scope
@@ -110,5 +123,8 @@ class SecondaryTier:
     def _reset_confirmed(self) -> None:
         self.num_pending_resets -= 1
 
-    def _closed(self) -> None:
-        self.is_closed = True
+    def _written(self) -> None:
+        self.has_written = True
+
+    def _swept(self) -> None:
+        self.has_swept = True

@@ -1,105 +1,68 @@
-"""The small files beside a directory's entries: epochs, models' names and erasures."""
+"""The small files beside a directory's entries."""
 
 import os
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from vllm_ascend_cache.storage.blobs import Blob
 from vllm_ascend_cache.storage.disk.index import transaction
-from vllm_ascend_cache.storage.epochs import new_epoch
-from vllm_ascend_cache.storage.erasures import HEAD_BYTES, Erasures
-from vllm_ascend_cache.storage.format import EPOCH_BYTES, NAMESPACE_BYTES
-from vllm_ascend_cache.storage.models import ModelRecord
+from vllm_ascend_cache.storage.format import NAMESPACE_BYTES
 
 _NAMESPACE = re.compile(f"[0-9a-f]{{{2 * NAMESPACE_BYTES}}}")
+_FOLDERS = {"epoch": "epochs", "model": "models"}
 
 
-class RecordFiles:
-    """The part of `DiskStore` that touches no entry. It writes under the directory's lock."""
+class BlobFiles:
+    """`Blobs` in a directory. They are written under its lock, and survive a power cut."""
 
     def __init__(self, root: Path) -> None:
-        self.root = root
-        self._epochs, self._models, self._erasures_path = root / "epochs", root / "models", root / "erasures"
-        self._erasures = Erasures()
+        self._root = root
 
     def create(self) -> None:
-        self.root.parent.mkdir(0o700, parents=True, exist_ok=True)
-        for directory in (self.root, self.root / "blocks", self._epochs):
+        self._root.parent.mkdir(0o700, parents=True, exist_ok=True)
+        for directory in (self._root, self._root / "blocks", self._root / "epochs"):
             directory.mkdir(0o700, exist_ok=True)
 
-    def epoch(self, namespace: bytes) -> bytes:
-        if epoch := self.find_epoch(namespace):
-            return epoch
+    def read(self, blob: Blob, limit: int | None = None) -> bytes:
+        with suppress(FileNotFoundError), self._path(blob).open("rb") as file:
+            return file.read(limit)
+        return b""
+
+    def update(self, blob: Blob, change: Callable[[bytes], bytes]) -> bytes:
         self.create()
-        with transaction(self.root):
-            if not (epoch := self.find_epoch(namespace)):
-                _write(self._epochs / namespace.hex(), epoch := new_epoch())
-            return epoch
+        with transaction(self._root):
+            old = self.read(blob)
+            if (new := change(old)) != old:
+                _write(self._path(blob), new)
+            return new
 
-    def find_epoch(self, namespace: bytes) -> bytes | None:
-        epoch = _read(self._epochs / namespace.hex(), EPOCH_BYTES + 1)
-        return epoch if len(epoch) == EPOCH_BYTES else None
+    def remove(self, blob: Blob) -> None:
+        with suppress(FileNotFoundError):
+            self._path(blob).unlink()
+            _sync(self._path(blob).parent)
 
-    def renew_epoch(self, namespace: bytes, reset_time: int = 0) -> None:
-        self.create()
-        try:
-            with transaction(self.root):
-                _write(self._epochs / namespace.hex(), new_epoch(reset_time))
-        except OSError:
-            # A deletion works on a full disk too.
-            (self._epochs / namespace.hex()).unlink(missing_ok=True)
-            if reset_time:
-                raise
-        finally:
-            _sync(self._epochs)
-        with suppress(OSError), transaction(self.root) as index:
-            index.demote(namespace)
+    def namespaces(self) -> set[bytes]:
+        names = (path.name for folder in _FOLDERS.values() for path in (self._root / folder).glob("*"))
+        return set(map(bytes.fromhex, filter(_NAMESPACE.fullmatch, names)))
 
-    def name_model(self, namespace: bytes, names: list[str]) -> None:
-        if not set(names) <= set(self._model(namespace).names):
-            self.create()
-            with transaction(self.root):
-                self._models.mkdir(0o700, exist_ok=True)
-                _write(self._models / namespace.hex(), self._model(namespace).with_names(names).encode())
-
-    def models(self) -> dict[bytes, list[str]]:
-        names = {path.name for directory in (self._epochs, self._models) for path in directory.glob("*")}
-        namespaces = map(bytes.fromhex, filter(_NAMESPACE.fullmatch, names))
-        return {namespace: self._model(namespace).names for namespace in namespaces}
-
-    def erasures(self) -> Erasures:
-        known = self._erasures
-        if _read(self._erasures_path, HEAD_BYTES) != known.head:
-            known = self._erasures = Erasures.decode(_read(self._erasures_path))
-        return known
-
-    def add_erasures(self, erasures: Erasures) -> None:
-        self.create()
-        with transaction(self.root):
-            _write(self._erasures_path, self.erasures().merged_with(erasures).encode(), is_synced=True)
-            _sync(self.root)
-
-    def _model(self, namespace: bytes) -> ModelRecord:
-        return ModelRecord.decode(_read(self._models / namespace.hex()))
+    def _path(self, blob: Blob) -> Path:
+        return self._root / _FOLDERS[blob.kind] / blob.namespace.hex() if blob.namespace else self._root / blob.kind
 
 
-def _read(path: Path, limit: int = -1) -> bytes:
-    with suppress(FileNotFoundError), path.open("rb") as file:
-        return file.read(limit)
-    return b""
-
-
-def _write(path: Path, contents: bytes, is_synced: bool = False) -> None:
+def _write(path: Path, contents: bytes) -> None:
+    path.parent.mkdir(0o700, exist_ok=True)
     part = path.with_suffix(".part")
     with open(os.open(part, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
         # After `sudo store clear`, the engines must still be able to read it.
         if (directory := path.parent.stat()).st_uid != os.fstat(file.fileno()).st_uid:
             os.fchown(file.fileno(), directory.st_uid, directory.st_gid)
         file.write(contents)
-        if is_synced:
-            file.flush()
-            os.fsync(file)
+        file.flush()
+        os.fsync(file)
     part.replace(path)
+    _sync(path.parent)
 
 
 def _sync(directory: Path) -> None:

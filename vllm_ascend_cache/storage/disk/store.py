@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
-from vllm_ascend_cache.storage.base import Entry, Usage
+from vllm_ascend_cache.storage.base import Entry, StorageBackend, Usage
+from vllm_ascend_cache.storage.disk.blobs import BlobFiles
 from vllm_ascend_cache.storage.disk.file_io import READ_BYTES, fill
 from vllm_ascend_cache.storage.disk.files import EntryFiles, headers, on_disk, stats
 from vllm_ascend_cache.storage.disk.index import transaction
-from vllm_ascend_cache.storage.disk.records import RecordFiles
 from vllm_ascend_cache.storage.disk.upkeep import Upkeep
 from vllm_ascend_cache.storage.format import (
     HEADER_BYTES,
@@ -34,15 +34,28 @@ class TooLarge(OSError):
     pass
 
 
-class DiskStore(RecordFiles):
-    """A `StorageBackend` in `directory`'s own subdirectory. It touches nothing else there."""
+class DiskStore(StorageBackend):
+    """It lies in `directory`'s own subdirectory, and touches nothing else there."""
 
     def __init__(self, directory: Path, budget: int | None = None, priority_share: float = 0.5) -> None:
-        super().__init__(directory.absolute() / SUBDIRECTORY)
+        self.root = directory.absolute() / SUBDIRECTORY
+        self._blob_files = BlobFiles(self.root)
+        super().__init__(self._blob_files)
         self._budget = budget
         self._priority_share = priority_share
         self._files = EntryFiles(self.root / "blocks")
         self._upkeep = Upkeep(self.root, self._files, budget)
+
+    def create(self) -> None:
+        self._blob_files.create()
+
+    def renew_epoch(self, namespace: bytes, reset_time: int = 0) -> None:
+        """The namespace's entries are also the first to be evicted."""
+        before = self.find_epoch(namespace)
+        super().renew_epoch(namespace, reset_time)
+        if self.find_epoch(namespace) != before:
+            with suppress(OSError), transaction(self.root) as index:
+                index.demote(namespace)
 
     def maintain(self) -> Usage:
         self.create()

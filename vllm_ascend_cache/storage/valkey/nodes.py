@@ -39,6 +39,8 @@ class Nodes:
         )
         self._seed: Address = (self._options.pop("host"), self._options.pop("port", 6379))
         self.name = f"{self._seed[0]}:{self._seed[1]}"
+        # The URL without its user, password and options.
+        self.address = f"{urlsplit(url).scheme}://{self.name}/{self._options.get('db', 0)}"
         self._clients: dict[Address, Valkey] = {}
         self._lock = threading.Lock()
         # Kept until something goes wrong.

@@ -17,7 +17,8 @@ from typing import cast
 from valkey import Valkey, exceptions
 from valkey.client import Pipeline
 
-from vllm_ascend_cache.storage.base import Entry, Usage
+from vllm_ascend_cache.storage.base import Entry, StorageBackend, Usage
+from vllm_ascend_cache.storage.blobs import Blob
 from vllm_ascend_cache.storage.format import (
     HEADER_BYTES,
     Damaged,
@@ -28,9 +29,9 @@ from vllm_ascend_cache.storage.format import (
     verify_is,
 )
 from vllm_ascend_cache.storage.tags import Tag
+from vllm_ascend_cache.storage.valkey.blobs import PREFIX, BlobKeys, blob_key, scan_keys
 from vllm_ascend_cache.storage.valkey.direct import Unexpected, receive
-from vllm_ascend_cache.storage.valkey.nodes import NO_SENTINEL, Refused
-from vllm_ascend_cache.storage.valkey.records import PREFIX, RecordKeys, epoch_key
+from vllm_ascend_cache.storage.valkey.nodes import NO_SENTINEL, Nodes, Refused
 
 # Half of the least that `proto-max-bulk-len` can be set to.
 _PART_BYTES = 512 << 10
@@ -45,8 +46,14 @@ class _Gone(Exception):
     """The entry is absent, or was evicted while it was being read."""
 
 
-class ValkeyStore(RecordKeys):
-    """A `StorageBackend` in the keys that begin with `PREFIX`. It touches no others."""
+class ValkeyStore(StorageBackend):
+    """It lies in the keys that begin with `PREFIX`, and touches no others."""
+
+    def __init__(self, url: str, timeout: float, ttl: int) -> None:
+        self.nodes = Nodes(url, timeout)
+        super().__init__(BlobKeys(self.nodes, ttl), ttl)
+        self._ttl = ttl
+        self._guarded = self.nodes.translating_errors
 
     def maintain(self) -> None:
         """Succeeds only if every primary answers, and we may use our keys."""
@@ -78,7 +85,7 @@ class ValkeyStore(RecordKeys):
 
     def refresh(self, identities: Sequence[StorageKey]) -> list[bool]:
         # The tail is renewed first, so that the head outlives it, and the epoch outlives them all.
-        keys = [*(_key(one.name) for one in reversed(identities)), epoch_key(identities[0].namespace)]
+        keys = [*(_key(one.name) for one in reversed(identities)), blob_key(Blob("epoch", identities[0].namespace))]
         return self._for_each(keys, lambda batch, key: batch.expire(key, self._ttl))[-2::-1]
 
     def prioritize(self, identities: Sequence[StorageKey], priority: int, ttl: float) -> None:
@@ -126,7 +133,7 @@ class ValkeyStore(RecordKeys):
 
     def scan(self, with_times: bool = False) -> Iterator[list[Entry]]:
         """An entry's last use follows from the time that it has left to live."""
-        ttl_of = cache(lambda namespace: self._model(namespace).ttl or self._ttl)
+        ttl_of = cache(lambda namespace: self.model(namespace).ttl or self._ttl)
 
         def entry(key: str, field: bytes, seconds_left: object) -> Entry:
             if (header := parse_if_whole(field)) is None:
@@ -138,7 +145,7 @@ class ValkeyStore(RecordKeys):
             return Entry(_name(key), header, HEADER_BYTES + header.payload_bytes, last_used)
 
         with self._guarded():
-            for client, pairs in groupby(self._scan(_BLOCKS), itemgetter(0)):
+            for client, pairs in groupby(scan_keys(self.nodes, _BLOCKS), itemgetter(0)):
                 while keys := [key for _, key in islice(pairs, _KEYS_PER_BATCH)]:
                     batch = client.pipeline(transaction=False)
                     for key in keys:
@@ -158,7 +165,7 @@ class ValkeyStore(RecordKeys):
 
     def verify(self) -> Iterator[tuple[str, str | None]]:
         with self._guarded():
-            for _, key in self._scan(_BLOCKS):
+            for _, key in scan_keys(self.nodes, _BLOCKS):
                 name = _name(key)
                 try:
                     if self._read(name, partial(verify, name)):
@@ -169,7 +176,7 @@ class ValkeyStore(RecordKeys):
     def clear(self) -> Usage:
         usage = self.usage()
         with self._guarded():
-            keys = [key for _, key in self._scan(f"{PREFIX}[bp]")]
+            keys = [key for _, key in scan_keys(self.nodes, f"{PREFIX}[bp]")]
         for start in range(0, len(keys), _KEYS_PER_BATCH):
             self._for_each(keys[start : start + _KEYS_PER_BATCH], lambda batch, key: batch.unlink(key))
         return usage

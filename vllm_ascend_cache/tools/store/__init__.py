@@ -17,15 +17,14 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
     actions = parser.add_subparsers(title="actions", metavar="ACTION", dest="action", required=True)
     for name, purpose in _ACTIONS.items():
         action = actions.add_parser(name, help=purpose, description=purpose)
-        action.add_argument(
-            "place",
-            nargs="?",
-            metavar="DIR|URL",
-            help="a disk tier or a shared store (default: VLLM_ASCEND_CACHE_DISK_DIR or VLLM_ASCEND_CACHE_STORE_URL)",
-        )
         action.add_argument("--json", action="store_true", help="print one JSON object instead of the text")
         if name == "clear":
+            purpose = "disk tiers, shared stores and processor directories (default: all that the environment names)"
+            action.add_argument("places", nargs="*", metavar="DIR|URL", type=_not_empty, help=purpose)
             _add_selection(action)
+        else:
+            purpose = "a disk tier or a store (default: VLLM_ASCEND_CACHE_DISK_DIR or VLLM_ASCEND_CACHE_STORE_URL)"
+            action.add_argument("place", nargs="?", metavar="DIR|URL", help=purpose)
 
 
 def _add_selection(clear: argparse.ArgumentParser) -> None:
