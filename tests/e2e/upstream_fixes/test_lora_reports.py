@@ -26,7 +26,7 @@ def add(rig, tmp_path):
 
     def add_request(tokens, number=1, max_tokens=4):
         request = rig.add(tokens, max_tokens, lora_request=LoRARequest("tuned", number, str(tmp_path)))
-        wait_until(lambda: rig.scheduler.keys.refresh() or not rig.scheduler.keys.is_pending(request))
+        wait_until(lambda: rig.scheduler.keys.lora.refresh() or not rig.scheduler.keys.lora.is_hashing(request))
         return request
 
     return add_request

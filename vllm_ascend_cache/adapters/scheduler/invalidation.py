@@ -19,11 +19,12 @@ class Invalidator:
         # The requests that cache nothing: until they give up their blocks, and until they end.
         self.suspended: set[Request] = set()
         self._never_cached: set[Request] = set()
-        first, *others = manager.coordinator.single_type_managers
-        is_plain = type(first) is FullAttentionManager and not others and compat.hashes_whole_blocks(manager)
+        # An encoder has no group at all.
+        groups = manager.coordinator.single_type_managers
+        is_plain = list(map(type, groups)) == [FullAttentionManager] and compat.hashes_whole_blocks(manager)
         # By request id, for a cache that takes in nothing but whole blocks of attention.
-        self._num_cached_blocks = first.num_cached_block if is_plain else {}
-        self._block_size = first.block_size
+        self._num_cached_blocks = groups[0].num_cached_block if is_plain else {}
+        self._block_size = groups[0].block_size if is_plain else 1
         self._cache_blocks = patches.replace(manager.coordinator, "cache_blocks", self._cache_trusted_blocks)
 
     def invalidate(self, requests: Iterable[Request]) -> None:
