@@ -214,7 +214,10 @@ def test_the_command_works_on_a_cluster_and_leaves_other_keys(nodes, capsys):
     status, report = command(capsys, "verify", url)
     assert (status, report["entries"], len(report["damaged"])) == (1, 20, 1)
     assert command(capsys, "clear", url) == (0, {"entries": 19, "bytes": 19 * 8192})
-    assert [key for node in nodes for key in node.client.scan_iter() if b":epoch:" not in key] == [b"foreign"]
+    records = [b"epoch"], [b"erasures"]
+    assert [key for node in nodes for key in node.client.scan_iter() if key.split(b":")[2:3] not in records] == [
+        b"foreign"
+    ]
 
 
 def documented_acl():

@@ -11,6 +11,7 @@ from rigs import servers
 from rigs.harness import EXAMPLES
 from rigs.tiers import BLOCK, EXACT, SEEDED, ask, count, prompt, settle, start
 from rigs.waiting import wait_until
+from vllm_ascend_cache.tools.main import main
 
 PASSWORD = "correct-horse"
 LENGTH = 3 * BLOCK + 9
@@ -114,6 +115,20 @@ def test_an_instance_that_does_not_match_is_not_waited_for_and_is_named_once(pre
     assert [take_over(decode, prompt(LENGTH), promise)[1] for _ in range(2)] == [0, 0]
     assert decode.log().count("differs from this one in its weights") == 1
     assert count(decode, "store", "timeouts") == timeouts
+
+
+def test_an_erasure_wakes_idle_engines_and_holds_across_a_hand_off(prefill, decode, store):
+    request, used = {"prompt_token_ids": prompt(LENGTH), "cache_salt": "erased"}, count(prefill, "host", "used_bytes")
+    promise = hand_over(prefill, request)
+    settle(prefill)
+    assert count(prefill, "host", "used_bytes") > used
+    assert main(["store", "clear", store.url, "--salt", "erased"]) == 0
+    wait_until(lambda: count(prefill, "host", "used_bytes") == used)
+    left = set(store.blocks())
+    assert take_over(decode, request, promise)[1] == 0
+    settle(decode)
+    assert set(store.blocks()) == left
+    assert [ask(decode, request)[1] for _ in range(2)] == [0, 3 * BLOCK]
 
 
 def killed(store, ask_decoder):

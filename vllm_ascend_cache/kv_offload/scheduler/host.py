@@ -3,7 +3,6 @@
 import heapq
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
 
 from vllm_ascend_cache.eviction import RetentionPolicy
 from vllm_ascend_cache.kv_events.ledger import Label, Medium
@@ -60,8 +59,8 @@ class HostTier:
         self._free = list(range(num_slots))
         # By slot: the block that it was given to, until it is freed.
         self._owners: list[HostBlock | None] = [None] * num_slots
-        # After `clear`, the slots that have yet to be looked at.
-        self._cleared: Iterator[int] = iter(())
+        # The blocks that `clear` has dropped, until their slots are freed. No dictionary in it is empty.
+        self._cleared: list[dict[Key, HostBlock]] = []
         # Removed, while an I/O thread was in the middle of their slot.
         self._draining: list[HostBlock] = []
         self.num_pinned_slots = 0
@@ -94,8 +93,8 @@ class HostTier:
 
         With `displace`, live requests' blocks make way once no others are left.
         """
-        while len(self._free) < count and self._free_cleared(count):
-            pass
+        while len(self._free) < count and self._cleared:
+            self._free_cleared(count)
         while len(self._free) < min(count, self.num_unpinned_slots) and len(self._policy):
             for key in self._policy.evict(min(count, self.num_unpinned_slots) - len(self._free)):
                 self._remove(self._blocks[key])
@@ -181,7 +180,8 @@ class HostTier:
         if self._events:
             for key in self._blocks:
                 self._events.remove(key)
-        self._blocks, self._in_use, self._cleared = {}, {}, iter(range(self.num_slots))
+        self._cleared += [self._blocks] if self._blocks else []
+        self._blocks, self._in_use = {}, {}
         self._free_cleared(_SLOTS_FREED_PER_STEP)
 
     def erase(self, erasures: Erasures) -> Iterator[None]:
@@ -193,13 +193,15 @@ class HostTier:
             elif not slot % _SLOTS_PER_PIECE:
                 yield
 
-    def _free_cleared(self, count: int) -> bool:
-        """Look at this many more slots. False if there were none."""
-        slots = list(islice(self._cleared, count))
-        for block in map(self._owners.__getitem__, slots):
-            if block and not (block.pins or self.holds(block)):
+    def _free_cleared(self, count: int) -> None:
+        while count and self._cleared:
+            _, block = self._cleared[-1].popitem()
+            count -= 1
+            if not self._cleared[-1]:
+                self._cleared.pop()
+            # One that was pinned goes with its last pin.
+            if self._owners[block.slot] is block and not block.pins:
                 self._free_slot(block)
-        return bool(slots)
 
     def _is_state(self, key: Key) -> bool:
         return group_of(key) in self._layout.state_groups
