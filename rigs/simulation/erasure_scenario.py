@@ -162,12 +162,8 @@ class ErasureScenario:
     def _erase(self):
         salt = self.rng.choice([SALTS[0], SALTS[0], EVERYONE])
         tiers = self.rng.choice([[self.store], [self.store], [self.rng.choice(self.hosts).disk]])
-        if salt is EVERYONE:
-            # A request that has yet to start counts as later than the erasure of its model.
-            for host in filter(lambda one: one.engine, self.hosts):
-                self._drain(host)
-            if tiers == [self.store] and self.rng.random() < 0.3:
-                self._flush()
+        if salt is EVERYONE and tiers == [self.store] and self.rng.random() < 0.3:
+            self._flush()
         self._may_lose(SALTS if salt is EVERYONE else [salt])
         self.runtime.sleep(0.01)
         erasure = Erasure(salt, self._now(), self.store in tiers)

@@ -265,7 +265,7 @@ class Scenario:
 
         def is_kept(key):
             if setup.num_slots == ROOMY and (block := tiers.host.get(key)) and block.is_ready:
-                return not tiers._completions._items
+                return not tiers.has_missed_a_reset
             names = ((one.storage, one.storage.epochs.get(tiers.scope.namespace)) for one in tiers.secondary)
             # An engine's own disk shows a reset by another engine a little late. What it held must not be hit.
             current = ((store, epoch) for store, epoch in names if reset_time_of(epoch) >= tiers.scope.reset_time)

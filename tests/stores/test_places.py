@@ -97,7 +97,8 @@ def test_clearing_by_age_says_that_it_is_no_erasure(tmp_path, capsys, json_flag)
     "arguments",
     [
         ["stats", f"valkey:/:{PASSWORD}@127.0.0.1:1"],
-        ["clear", f":{PASSWORD}@127.0.0.1:1"],
+        ["clear", f"{PASSWORD}@127.0.0.1:1"],
+        ["clear", "valkey://127.0.0.1:PORT", "--model", f"redis://:{PASSWORD}@127.0.0.1"],
         ["clear", f"valkey://:{PASSWORD}@127.0.0.1:PORT"],
         ["stats", f"valkey://:{PASSWORD}/x@127.0.0.1:PORT"],
         ["stats", ".", f"valkey://:{PASSWORD}@127.0.0.1:PORT"],

@@ -58,6 +58,10 @@ class Order(ABC, Generic[Key]):
     @abstractmethod
     def discard(self, keys: Iterable[Key]) -> None: ...
 
+    @abstractmethod
+    def tables(self) -> Iterable[dict]:
+        """Those that have an item for each key."""
+
 
 class HitsThenRecency(Order[Key]):
     """Fewest hits first, then least recently used. Eviction forgets the hits. With `max_hits=0` this is LRU."""
@@ -75,6 +79,9 @@ class HitsThenRecency(Order[Key]):
 
     def __len__(self) -> int:
         return len(self._idle)
+
+    def tables(self) -> Iterable[dict]:
+        return *self._queues, self._idle, self._in_use, self._evicted
 
     def __contains__(self, key: Key) -> bool:
         return key in self._idle or key in self._in_use

@@ -5,6 +5,7 @@ from functools import partial
 from time import monotonic
 from typing import Generic, NamedTuple
 
+from vllm_ascend_cache.common.disposal import dispose
 from vllm_ascend_cache.eviction.buckets import PriorityBuckets
 from vllm_ascend_cache.eviction.learned.order import LearnedOrder
 from vllm_ascend_cache.eviction.order import HitsThenRecency, Key, Order, Turn
@@ -59,10 +60,14 @@ class RetentionPolicy(Generic[Key]):
         self._priority_budget = int(priority_share * capacity)
         self._num_evictions = 0
         self._num_asked_again = 0
-        self.clear()
+        self._start_empty()
 
     def clear(self) -> None:
         """Forget every key, every priority and all history, as when the prefix cache is reset."""
+        dispose(*self._order.tables())
+        self._start_empty()
+
+    def _start_empty(self) -> None:
         self._grants: Grants[Key] = Grants(self._priority_budget, self._on_priority_change)
         self._aside: PriorityBuckets[Key] = PriorityBuckets()
         self._leader_of: dict[Key, Key] = {}

@@ -5,6 +5,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
+from vllm_ascend_cache.common.disposal import dispose
 from vllm_ascend_cache.storage.erasures import Erasures
 from vllm_ascend_cache.storage.tags import UNSALTED, Tag
 
@@ -77,7 +78,8 @@ class Medium:
         self._more_copies.pop(key, None)
 
     def forget_all(self) -> None:
-        self.labels.clear()
+        dispose(self.labels)
+        self.labels = {}
         self._more_copies.clear()
 
 
@@ -102,8 +104,10 @@ class StorageClaims:
             del self._keys[key]
             self._medium.remove(key)
 
-    def clear(self) -> None:
-        self.remove(list(self._keys))
+    def forget_all(self) -> None:
+        """Along with its medium."""
+        dispose(self._keys)
+        self._keys = OrderedDict()
 
     def erase(self, erasures: Erasures) -> Iterator[None]:
         """Yields after each block."""
@@ -125,6 +129,12 @@ class Ledger:
         self.withheld: set[tuple[str, Key]] = set()
         # Set it to have the next `take` give all that is held, for consumers that are told to forget everything.
         self.must_start_over = False
+
+    def forget(self, *media: Medium) -> None:
+        """These have been emptied. That costs one event, however many blocks they held."""
+        for medium in media:
+            medium.forget_all()
+        self.must_start_over = True
 
     def take(self, erasures: Erasures | None = None, is_current: bool = True) -> list[Run]:
         """What has changed since the last call, in order. No erased block is announced, even if it is still held.

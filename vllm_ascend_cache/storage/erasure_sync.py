@@ -54,7 +54,8 @@ class ErasureSync:
         # What it lacked before the gap may since have come from a write of ours that was held up.
         if not (has_watched or (is_whole and self._was_whole)):
             self._doubt_every_salt()
-        self._was_whole, known.read_at[name] = is_whole, asked_at
+        # A store that takes no mark could lose its record unnoticed.
+        self._was_whole, known.read_at[name] = is_whole and (name != STORE or bool(stored.marks)), asked_at
 
     def pass_on(self) -> None:
         """Give the storage what came through another tier, or what it has lost. Call only after a `read` has ended."""
@@ -80,7 +81,7 @@ class ErasureSync:
     def _record(self, known: Erasures) -> None:
         # Only the news. If the record is lost just now, a write of all of it would hide that.
         news = known.beyond(self._stored)
-        if self._name == STORE and not known.marks:
+        if is_first_contact := self._name == STORE and not known.marks:
             news = news.merged_with(Erasures({row_of_new_mark(): round(1000 * self._unix_time())}))
         needs_sweep = news.erases_anything and known is not self._swept_for
         self._swept_for, self._record_again_at = known, self._known.now() + REPEAT_SECONDS
@@ -91,6 +92,7 @@ class ErasureSync:
             if news.times or self._stored.is_damaged:
                 self._storage.add_erasures(news)
                 self._known.add(news)
+                self._was_whole |= is_first_contact
             self._passed_on, self._record_again_at = known, -inf
         except OSError:
             # A directory that cannot be written takes no mark, and that is no fault.

@@ -33,8 +33,13 @@ class KnownErasures:
 
     @property
     def would_notice_a_loss(self) -> bool:
-        """False until the first contact with a store, since the loss of its record could not be told before."""
-        return self.read_at.get(STORE) != -inf or bool(self.latest.marks)
+        """Of the store's record, even after a restart. Until then, nothing salted may be written to a tier."""
+        return STORE not in self.read_at or bool(self.latest.marks)
+
+    @property
+    def has_met_the_store(self) -> bool:
+        """Until then, nothing salted may be cached at all."""
+        return self.would_notice_a_loss or self.read_at[STORE] > -inf
 
     def reset_time(self, namespace: bytes) -> int:
         latest = self.latest

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-_SECRET = re.compile(r":.*@|password=", re.DOTALL | re.IGNORECASE)
+_SECRET = re.compile("@|password=", re.IGNORECASE)
 
 
 def may_hold_password(argument: str) -> bool:

@@ -7,7 +7,7 @@ import pytest
 from rigs.simulation.engine import BLOCK, SimulatedEngine
 from rigs.simulation.storage import SimulatedStorage
 from tests.e2e.scheduler.support import prompt
-from vllm_ascend_cache.kv_offload.tier_specs import DISK, TierSpec
+from vllm_ascend_cache.kv_offload.tier_specs import DISK, STORE, TierSpec
 from vllm_ascend_cache.storage.tags import tenant_of
 
 each_layout = pytest.mark.parametrize("layout", ["dense", "hybrid"])
@@ -87,3 +87,22 @@ def test_a_store_that_restarts_gets_the_erasures_back(start, erase, disk):
     disk.restart()
     engine.runtime.sleep(1)
     assert disk.records.erasures().times == erasures and hits(engine, tokens, "erased") == 3
+
+
+def test_nothing_salted_is_cached_before_the_first_contact_with_the_store(runtime):
+    (store := SimulatedStorage(runtime, random.Random(0))).fault = "down"
+    engine, tokens = SimulatedEngine(runtime, 80, 80, [TierSpec(STORE, store)]), prompt(3)
+    assert [engine.serve(tokens, cache_salt=salt) // BLOCK for salt in ("s", "s", None, None)] == [0, 0, 0, 3]
+    store.fault = None
+    runtime.sleep(1)
+    assert [hits(engine, tokens, "s") for _ in range(2)] == [0, 3]
+
+
+def test_a_request_that_waits_while_its_model_is_erased_is_not_kept(start, disk, runtime):
+    engine = start()
+    request = engine.add(prompt(3), 1)
+    disk.announce(namespaces=[engine.tiers.scope.namespace])
+    runtime.sleep(1)
+    engine.drain()
+    assert [hits(engine, request.prompt_token_ids, None) for _ in range(2)] == [0, 3]
+    assert request.num_output_tokens == 1

@@ -107,3 +107,14 @@ def test_what_an_outage_withholds_from_a_new_subscriber_is_announced_after_it(en
     events.publish()
     assert consumer.blocks.keys() == blocks[None] | blocks[SALTS[1]]
     assert not consumer.orphans
+
+
+def test_a_step_that_the_erasure_of_its_model_overtakes_announces_nothing(engine, disk):
+    consumer = Consumer().listen_to(engine.scheduler)
+    engine.add(prompt(3), 1)
+    batch = engine.scheduler.schedule()
+    disk.announce(namespaces=[engine.tiers.scope.namespace])
+    engine.runtime.sleep(1)
+    engine.scheduler.update_from_output(batch, engine.execute(batch))
+    engine.drain()
+    assert consumer.events == [{"type": "AllBlocksCleared"}]

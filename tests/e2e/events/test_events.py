@@ -147,7 +147,8 @@ def test_a_block_leaves_the_storage_when_neither_tier_is_found_to_have_it(runtim
 
 
 def test_a_write_that_fails_is_taken_back(runtime):
-    (disk := storage(runtime)).fault = "full"
+    disk = storage(runtime)
+    disk.fault, disk.faulty_calls = "full", {"write"}
     (engine, consumer), tokens = tiered(runtime, disk), prompt(3)
     engine.serve(tokens)
     runtime.sleep(5)

@@ -135,8 +135,30 @@ def test_a_damaged_record_is_a_lost_one(runtime, disk):
     assert disk.records.erasures().covers(ALICE)
 
 
-def test_nothing_salted_is_written_before_the_first_contact_with_the_store(start, disk, store):
+def test_a_store_that_comes_back_full_takes_a_pending_reset(start, runtime, store):
+    engine = filled(start())
+    store.fault, store.full_at = "down", len(store.entries)
+    assert not engine.tiers.reset()
+    store.fault = None
+    engine.step_until(lambda: engine.tiers.secondary[1].is_usable)
+    assert not store.entries
+
+
+def test_an_outage_of_a_store_that_takes_no_mark_costs_the_salted_entries(start, runtime, store):
+    store.fault = "full"
+    known = start().tiers.erasures
+    runtime.sleep(5)
+    assert not known.latest.covers(BOB)
     store.fault = "down"
+    runtime.sleep(5)
+    store.fault = None
+    runtime.sleep(1)
+    assert known.latest.covers(BOB)
+
+
+@pytest.mark.parametrize("fault", ["down", "full"])
+def test_nothing_salted_is_written_until_the_store_has_a_mark(start, disk, store, fault):
+    store.fault = fault
     filled(start())
     assert tenants_in(disk) == {UNSALTED}
 

@@ -64,6 +64,9 @@ class AscendCacheConnector(KVConnectorBase_V1, SupportsHMA):
 
     @override
     def set_xfer_handshake_metadata(self, metadata: dict[int, KVConnectorHandshakeMetadata]) -> None:
+        # 0.35 repeats the handshake when it wakes up.
+        if self._scheduler_side:
+            return
         workers = [one for _, one in sorted(metadata.items()) if isinstance(one, WorkerHandshake)]
         self._scheduler_side = SchedulerSide(self._vllm_config, self._pool, workers, self.events)
         flush_at_stop(self._vllm_config, self.side.tiers)

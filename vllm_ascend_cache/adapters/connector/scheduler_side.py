@@ -67,7 +67,9 @@ class SchedulerSide:
         if request.resumable:
             state.disable()
         was_erased = self._hand_off.was_erased_since(request.kv_transfer_params, state.seen_erasures)
-        return Standing(state.tag.erased_at, is_current or not state.tag.is_salted, was_erased)
+        if not state.tag.is_salted:
+            return Standing(is_erased=was_erased)
+        return Standing(state.tag.erased_at, is_current, was_erased or not self.tiers.erasures.has_met_the_store)
 
     def tag_of(self, request: Request) -> Tag:
         return self.states[request.request_id].tag
@@ -137,8 +139,8 @@ class SchedulerSide:
         return promise
 
     def disable_erased(self, erasures: Erasures) -> list[str]:
-        """Returns the ids of the requests that came before the erasure of their salt."""
-        erased = [request_id for request_id, state in self.states.items() if erasures.covers(state.tag)]
+        """Returns the ids of the requests that came before an erasure."""
+        erased = [request_id for request_id, state in self.states.items() if state.is_erased_by(erasures)]
         for request_id in erased:
             self.states[request_id].disable()
         return erased

@@ -2,7 +2,7 @@
 
 import struct
 from array import array
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from vllm.v1.core import block_pool
 from vllm.v1.core.kv_cache_manager import KVCacheManager
@@ -10,7 +10,7 @@ from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.request import Request
 
 from vllm_ascend_cache.adapters.keys import block_hashes, salts
-from vllm_ascend_cache.kv_events.ledger import Key, Label
+from vllm_ascend_cache.kv_events.ledger import Key, Label, Medium
 from vllm_ascend_cache.kv_offload.layout import group_of, hash_of, key_of
 from vllm_ascend_cache.storage.tags import UNSALTED, Tag
 from vllm_ascend_cache.upstream import compat
@@ -64,12 +64,12 @@ class Labeller:
             for position in range(start, stop)
         ]
 
-    def finder(self, request: Request, known: Mapping[Key, Label]) -> Callable[[Key], Label | None]:
+    def finder(self, request: Request, known: Medium) -> Callable[[Key], Label | None]:
         """For the tiers, which have only a block's key."""
         positions: dict[bytes, int] = {}
 
         def label_of(key: Key) -> Label | None:
-            if label := known.get(key):
+            if label := known.labels.get(key):
                 return label
             hashes = request.block_hashes
             positions.update(zip(hashes[len(positions) :], range(len(positions), len(hashes)), strict=True))

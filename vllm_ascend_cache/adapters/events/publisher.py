@@ -67,10 +67,13 @@ class KVEventPublisher:
         self._sender.follow_erasures(tiers)
 
     def finder(self, request: Request) -> Callable[[Key], Label | None]:
-        return self._labeller.finder(request, self.ledger.device.labels)
+        return self._labeller.finder(request, self.ledger.device)
 
     def publish(self) -> None:
         """vLLM calls this once a step, and so is left with no events of the device to publish."""
+        # What this step has cached is erased. The next one empties the caches, and says so.
+        if self._tiers and self._tiers.has_missed_a_reset:
+            return
         ledger = self.ledger
         ledger.must_start_over |= self._sender.has_new_subscriber()
         cleared = [(AllBlocksCleared(), None)] if ledger.must_start_over else []
@@ -113,8 +116,7 @@ class KVEventPublisher:
                 self.ledger.device.add(key, label)
 
     def _reset(self) -> None:
-        self.ledger.device.forget_all()
-        self.ledger.must_start_over = True
+        self.ledger.forget(self.ledger.device)
 
     def _report_hit(self, request: Request, num_cached_blocks: int, block_size: int, kv_cache_group_id: int) -> None:
         """For a request with `kv_cache_report_mode: full`."""

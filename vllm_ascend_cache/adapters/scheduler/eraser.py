@@ -28,7 +28,7 @@ class Standing(NamedTuple):
     erased_at: int = 0
     # False while an erasure of its salt could have gone unseen.
     may_hit: bool = True
-    # Its prefill, on another instance, came before an erasure.
+    # Its prefill, on another instance, came before an erasure. Or a later erasure of its salt could never be known.
     is_erased: bool = False
 
 

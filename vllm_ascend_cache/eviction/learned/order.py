@@ -54,6 +54,9 @@ class LearnedOrder(Order[Key]):
     def __len__(self) -> int:
         return self._num_idle
 
+    def tables(self) -> Iterable[dict]:
+        return self._run_of, self._in_use
+
     def __contains__(self, key: Key) -> bool:
         run = self._run_of.get(key)
         return key in self._in_use if run is None else run.is_idle(key)

@@ -78,11 +78,9 @@ class Monitor:
             if link.health.is_down:
                 link.storage.maintain()
             self._sync.read()
-            has_read = True
+            link.health.is_resetting, link.health.is_down, has_read = bool(self._resets), False, True
             self._apply_resets()
-            stored = self._read_epoch()
-            link.health.is_down = False
-            if stored < (known := link.erasures.reset_time(self._scope.namespace)):
+            if self._read_epoch() < (known := link.erasures.reset_time(self._scope.namespace)):
                 self._renew_epoch(self._scope.namespace, known)
         link.health.is_resetting = bool(self._resets)
         link.health.report()

@@ -175,11 +175,8 @@ class HostTier:
             self._free_slot(block)
 
     def clear(self) -> None:
-        """Transfers in flight keep their slots until they end, and then come to nothing."""
+        """Transfers in flight keep their slots until they end, and then come to nothing. It makes no events."""
         self._policy.clear()
-        if self._events:
-            for key in self._blocks:
-                self._events.remove(key)
         self._cleared += [self._blocks] if self._blocks else []
         self._blocks, self._in_use = {}, {}
         self._free_cleared(_SLOTS_FREED_PER_STEP)

@@ -53,6 +53,9 @@ class TierManager:
         # Counts invalidations. When it has grown, the caller must empty the device's cache before its next lookup.
         self.generation = 0
         self.erasures = KnownErasures([spec.name for spec in specs], runtime.now)
+        # Of the last reset that came from a tier: another engine's, or an erasure of the model.
+        self.erased_at = 0
+        self._ledger = ledger
         self.timeout = timeout
         self.runtime = runtime
         self.host = HostTier(self.layout, regions[0].num_slots, policy, ledger.host if ledger else None)
@@ -87,6 +90,11 @@ class TierManager:
     @property
     def is_writing(self) -> bool:
         return any(tier.is_writing for tier in self.secondary)
+
+    @property
+    def has_missed_a_reset(self) -> bool:
+        """The next `poll` follows it."""
+        return self.erasures.reset_time(self.scope.namespace) > self.scope.reset_time
 
     def poll(self) -> None:
         """Take the I/O threads' completions, and let each prefetch go on."""
@@ -133,7 +141,7 @@ class TierManager:
 
     def weights_changed(self) -> None:
         """The new weights have no files to fingerprint, so what is stored from now on serves this engine alone."""
-        namespace = secrets.token_bytes(NAMESPACE_BYTES)
+        namespace, self.erased_at = secrets.token_bytes(NAMESPACE_BYTES), 0
         self._invalidate(Scope(namespace, self.erasures.reset_time(namespace)))
         for tier in self.secondary:
             tier.follow(self.scope)
@@ -154,11 +162,12 @@ class TierManager:
             tier.abandon()
 
     def _follow_resets(self) -> None:
-        if (reset_time := self.erasures.reset_time(self.scope.namespace)) <= self.scope.reset_time:
+        if not self.has_missed_a_reset:
             return
+        self.erased_at = self.erasures.reset_time(self.scope.namespace)
         if len(self.host):
             logger.info("An engine that shares a KV tier has reset it. This one empties its own caches too.")
-        self._invalidate(Scope(self.scope.namespace, reset_time))
+        self._invalidate(Scope(self.scope.namespace, self.erased_at))
         for tier in self.secondary:
             tier.follow(self.scope)
 
@@ -168,6 +177,8 @@ class TierManager:
         for prefetch in list(self.prefetches.pending):
             prefetch.close()
         self.host.clear()
+        if self._ledger:
+            self._ledger.forget(self._ledger.host, self._ledger.storage)
         self.report_usage()
 
     def _wait_until(self, is_done: Callable[[], bool], seconds: float) -> bool:

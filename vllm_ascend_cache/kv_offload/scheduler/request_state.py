@@ -13,6 +13,7 @@ from vllm_ascend_cache.kv_offload.scheduler.prefetch import PrefixPrefetch
 from vllm_ascend_cache.kv_offload.scheduler.prefetch_queue import QueueOrder
 from vllm_ascend_cache.kv_offload.scheduler.transient_states import TransientStates
 from vllm_ascend_cache.request_options import RequestOptions
+from vllm_ascend_cache.storage.erasures import Erasures
 from vllm_ascend_cache.storage.tags import UNSALTED
 
 _USUAL = RequestOptions()
@@ -59,7 +60,7 @@ class RequestTierState:
         # For what it stores. Set it before `begin`.
         self.tag = UNSALTED
         # Of the last reset before it came.
-        self.reset_time = tiers.erasures.reset_time(tiers.scope.namespace)
+        self.reset_time = max(tiers.scope.reset_time, tiers.erasures.reset_time(tiers.scope.namespace))
         # Those of all the request's blocks. Set it before `finish`.
         self.final_hashes: Sequence[bytes] = ()
         # Gives those of the blocks that end after its prompt.
@@ -77,6 +78,10 @@ class RequestTierState:
     @property
     def seen_erasures(self) -> SeenErasures:
         return SeenErasures(self.tag.erased_at, self.reset_time)
+
+    def is_erased_by(self, erasures: Erasures) -> bool:
+        """Whether it came before an erasure of its salt or of its model."""
+        return erasures.covers(self.tag) or self.reset_time < self._tiers.erased_at
 
     @property
     def is_copying(self) -> bool:

@@ -101,7 +101,7 @@ class SecondaryTier:
     def _enter(self, scope: Scope) -> None:
         self._scope = scope
         if self._claims:
-            self._claims.clear()
+            self._claims.forget_all()
 
     def _claim(self, blocks: Iterable[HostBlock]) -> None:
         if self._claims:

@@ -31,6 +31,9 @@ class BlobFiles:
         return b""
 
     def update(self, blob: Blob, change: Callable[[bytes], bytes]) -> bytes:
+        # A sweep may hold the lock for long.
+        if (old := self.read(blob)) and change(old) == old:
+            return old
         self.create()
         with transaction(self._root):
             old = self.read(blob)

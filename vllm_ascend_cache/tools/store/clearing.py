@@ -47,19 +47,19 @@ class Clearing:
         self._own_sweep = b"" if was_due else self._storage.due_sweep()
 
     def sweep(self, selection: Selection) -> None:
-        self.counts += selection.sweep(self._storage, is_announced=self._erasure is not None)
+        self.counts += selection.sweep(self._storage, self._erasure)
         self._storage.end_sweep(self._own_sweep)
 
     def confirm(self, selection: Selection) -> None:
-        """A store must hold the erasure until every engine has read it, or has stopped trusting its last reading."""
-        if not (self._erasure and self.place.is_store):
+        """A place must hold the erasure until every engine has read it, or has stopped trusting its last reading."""
+        if not self._erasure:
             return
         for _ in range(_TRIES):
             time.sleep(max(0, self._announced_at + known_erasures.TRUSTED_SECONDS - time.monotonic()))
             if not self._erasure.beyond(self._storage.erasures()).times:
                 return
             self._write(selection, self._erasure)
-        raise OSError("it keeps losing its record of erasures. Give it a volatile- eviction policy")
+        raise OSError("it keeps losing its record of erasures. Give a store a volatile- eviction policy")
 
     def _write(self, selection: Selection, erasure: Erasures) -> None:
         for tries_left in reversed(range(_TRIES)):
@@ -70,6 +70,6 @@ class Clearing:
                 if not tries_left:
                     raise OSError(f"the erasure could not be recorded, so engines still hit: {error}") from None
                 # Full storage takes the announcement once the bytes have gone.
-                removed = selection.sweep(self._storage, is_announced=False)
+                removed = selection.sweep(self._storage, announced=None)
                 self.counts.update(entries=removed["entries"], bytes=removed["bytes"])
         self._announced_at = time.monotonic()

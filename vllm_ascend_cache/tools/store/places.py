@@ -22,10 +22,11 @@ class Place(NamedTuple):
 
 
 def named(address: str) -> Place:
-    if "://" in address or (may_hold_password(address) and not os.path.isdir(address)):
+    if "://" in address:
         return _store(address)
     if (place := _directory(address)).absence:
-        raise ValueError(place.absence)
+        secret = "an argument is neither a directory that holds a KV store nor a URL such as valkey://:PASSWORD@HOST"
+        raise ValueError(secret if may_hold_password(address) else place.absence)
     return place
 
 

@@ -7,7 +7,9 @@ from collections.abc import Mapping
 
 from vllm_ascend_cache.storage.base import Entry, StorageBackend
 from vllm_ascend_cache.storage.erasing import Staleness
+from vllm_ascend_cache.storage.erasures import Erasures
 from vllm_ascend_cache.storage.tags import tenant_of
+from vllm_ascend_cache.tools.passwords import without_passwords
 from vllm_ascend_cache.tools.store.stats import SHOWN_DIGITS, printable, scan
 
 
@@ -24,13 +26,13 @@ class Selection:
         self.is_erasure = self._used_before is None and not args.stale and not args.untagged
         self.is_everything = self.is_erasure and not self.tenants and not self.namespaces
 
-    def sweep(self, store: StorageBackend, is_announced: bool) -> Counter[str]:
+    def sweep(self, store: StorageBackend, announced: Erasures | None) -> Counter[str]:
         counts = Counter[str]()
         if self.is_everything:
             counts["entries"], counts["bytes"] = store.usage() if self._args.dry_run else store.clear()
             return counts
         # After the announcement, engines write new entries for the same salt or model. Those stay.
-        staleness = Staleness(store) if self._args.stale or is_announced else None
+        staleness = Staleness(store, announced) if self._args.stale or announced else None
         for entries in scan(store, with_times=self._used_before is not None):
             matching = (entry for entry in entries if self._matches(entry, counts))
             chosen = list(matching if staleness is None else filter(staleness.is_stale, matching))
@@ -60,5 +62,6 @@ def _namespaces_of(model: str, models: Mapping[bytes, list[str]]) -> set[bytes]:
 
     if found := set(filter(matches, models)):
         return found
+    shown = without_passwords(model, [model])
     known = sorted({name for one, names in models.items() for name in names or [one.hex()[:SHOWN_DIGITS]]})
-    raise ValueError(f"no model here is called {model!r}. There are: {', '.join(map(printable, known)) or 'none'}")
+    raise ValueError(f"no model here is called {shown!r}. There are: {', '.join(map(printable, known)) or 'none'}")
