@@ -136,7 +136,7 @@ def test_a_block_leaves_the_storage_when_neither_tier_is_found_to_have_it(runtim
     engine, consumer = tiered(runtime, *storages, num_slots=6)
     engine.serve(tokens)
     runtime.sleep(5)
-    engine.tiers.host.clear()
+    engine.tiers.host.make_room(6, displace=False)
     assert engine.scheduler.reset_prefix_cache() and holders(consumer, engine, tokens) == {"STORAGE"}
     for emptied in storages[:num_emptied]:
         emptied.entries.clear()
