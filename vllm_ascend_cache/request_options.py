@@ -1,22 +1,27 @@
-"""A request's cache options: `cache_priority`, `cache_ttl`, `cache_store` and `cache_from`."""
+"""A request's cache options: `cache_priority`, `cache_ttl`, `cache_store` and `cache_from`, and its `cache_salt`."""
 
 import difflib
 import reprlib
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from math import inf
-from typing import NamedTuple
+from types import MappingProxyType
+from typing import Any, NamedTuple, Protocol
 
 from cachetools import TTLCache
 
 MAX_PRIORITY = 100
+SALT, STORE = "cache_salt", "cache_store"
+# Those that travel in `extra_args`. vLLM has a field of its own for the salt.
+OPTIONS = ("cache_priority", "cache_ttl", STORE, "cache_from")
 DEVICE = "device"
 # The nearest first.
 CACHES = (DEVICE, "host", "disk", "store")
 # vLLM cannot send a larger integer to its engine.
 _LONGEST_TTL = 2**63 - 1
-_OPTIONS = ("cache_priority", "cache_ttl", "cache_store", "cache_from")
 _MOST_WARNINGS_A_MINUTE = 10
 
 
@@ -40,6 +45,45 @@ class RequestOptions(NamedTuple):
         return self._replace(priority=min(self.priority, max_priority), ttl=min(self.ttl, max_ttl))
 
 
+class Given(NamedTuple):
+    """What a client has given, wherever it gave it. The values have been checked."""
+
+    salt: str | None = None
+    options: Mapping[str, object] = MappingProxyType({})
+
+    @property
+    def stores(self) -> bool:
+        return self.options.get(STORE) != 0
+
+    def over(self, other: "Given") -> "Given":
+        """These values win, except that `cache_store: 0` wins from either side."""
+        private = {} if other.stores else {STORE: 0}
+        return Given(self.salt or other.salt, {**other.options, **self.options, **private})
+
+
+# That of the HTTP request, the line of a batch or the call of `LLM` that this task or thread is working for.
+current: ContextVar[Given] = ContextVar("ascend_cache_options", default=Given())  # noqa: B039
+
+
+@contextmanager
+def applying(given: Given) -> Iterator[None]:
+    token = current.set(current.get().over(given))
+    try:
+        yield
+    finally:
+        current.reset(token)
+
+
+class _HasParams(Protocol):
+    """vLLM has a class of request for each process, and each has one of these two."""
+
+    @property
+    def sampling_params(self) -> Any: ...
+
+    @property
+    def pooling_params(self) -> Any: ...
+
+
 def parse(extra_args: Mapping[str, object] | None) -> RequestOptions:
     """Raises ValueError, naming the option, for a bad value."""
     options = extra_args or {}
@@ -61,6 +105,12 @@ def of(extra_args: object) -> RequestOptions:
         return RequestOptions(stores=False)
 
 
+def of_request(request: _HasParams) -> RequestOptions:
+    if request.sampling_params is not None:
+        return of(request.sampling_params.extra_args)
+    return of(request.pooling_params and request.pooling_params.extra_kwargs)
+
+
 class Misspellings:
     """Finds the names in `vllm_xargs` that look like ours and are not. Another plugin may read them."""
 
@@ -72,7 +122,7 @@ class Misspellings:
         """A message for each such name, but at most once a minute for one name, and ten a minute for all."""
         messages = []
         for name in extra_args or ():
-            if name not in _OPTIONS and name[:5].lower() == "cache" and self._is_due(shown := reprlib.repr(name)):
+            if name not in OPTIONS and name[:5].lower() == "cache" and self._is_due(shown := reprlib.repr(name)):
                 messages.append(f"{shown} in vllm_xargs is not a cache option, and has no effect. {_hint(name[:40])}")
         return messages
 
@@ -85,9 +135,7 @@ class Misspellings:
 
 
 def _hint(name: str) -> str:
-    if name == "cache_salt":
-        return "Did you mean the request's own field cache_salt? It belongs beside vllm_xargs, not in it."
-    (closest,) = difflib.get_close_matches(name.lower(), _OPTIONS, n=1, cutoff=0)
+    (closest,) = difflib.get_close_matches(name.lower(), OPTIONS, n=1, cutoff=0)
     return f"Did you mean {closest}?"
 
 

@@ -46,6 +46,30 @@ def test_vllm_knows_our_variables(configure, caplog):
     assert "VLLM_ASCEND_CACHE_DECODE_RESERVE" not in caplog.text
 
 
+def test_vllms_reports_of_the_environment_show_no_secret(configure, monkeypatch):
+    from vllm import collect_env, envs
+    from vllm.entrypoints.serve.dev.server_info.api_router import _get_vllm_env_vars
+
+    configure({"MAX_TTL": "61"})
+    before = envs.compile_factors()
+    for name in settings.SECRET_VARIABLES:
+        monkeypatch.setenv(name, "valkey://:made-up-password@127.0.0.1:1")
+    # `vllm collect-env` prints the first, and /server_info serves both.
+    assert "VLLM_ASCEND_CACHE_MAX_TTL=61" in collect_env.get_env_vars()
+    assert "made-up" not in f"{collect_env.get_env_vars()} {_get_vllm_env_vars()}"
+    assert envs.compile_factors() == before
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("enable", ["0", "1"])
+def test_collect_env_prints_no_password(enable):
+    ours = dict(ENABLE=enable, STORE_URL="valkey://:made-up-password@127.0.0.1:1")
+    env = os.environ | {settings.PREFIX + name: value for name, value in ours.items()}
+    done = subprocess.run(["vllm", "collect-env"], env=env, capture_output=True, text=True, check=True)
+    assert f"VLLM_ASCEND_CACHE_ENABLE={enable}" in done.stdout
+    assert "made-up" not in done.stdout + done.stderr
+
+
 def test_an_idle_feature_is_named_with_its_flag(configure):
     _, (line,) = configure(enable_prefix_caching=False)
     assert "Idle: retention (needs --enable-prefix-caching);" in line
@@ -63,7 +87,7 @@ def test_a_users_worker_is_kept(configure):
 
 
 def test_a_users_scheduler_is_kept(configure):
-    config, (line,) = configure(scheduler_cls="argparse.Namespace")
+    config, (line,) = configure(scheduler_cls="argparse.Namespace", enable_prefix_caching=False)
     assert config.scheduler_config.get_scheduler_cls().__module__ == "argparse"
     assert "Active: sampler." in line and "--scheduler-cls" in line
 

@@ -44,7 +44,6 @@ def test_the_operators_limits_only_lower():
         ("cache_priorty", "cache_priority"),
         ("Cache-Priority", "cache_priority"),
         ("cache_tll", "cache_ttl"),
-        ("cache_salt", "the request's own field cache_salt"),
     ],
 )
 def test_a_misspelled_name_gets_a_suggestion(name, meant):

@@ -16,8 +16,31 @@ def declare_variables() -> None:
     with suppress(ImportError):
         from vllm.envs import environment_variables
 
+        unsafe = () if _keep_secrets_out_of_reports() else settings.SECRET_VARIABLES
         for name in settings.VARIABLES:
-            environment_variables.setdefault(name, lambda: None)
+            if name not in unsafe:
+                environment_variables.setdefault(name, lambda: None)
+
+
+def _keep_secrets_out_of_reports() -> bool:
+    """`vllm collect-env` and /server_info read the value of each known name from the environment itself."""
+    try:
+        from vllm import collect_env
+
+        patches.around(collect_env, "get_env_vars", _without_secrets)
+    except (ImportError, patches.TargetGone):
+        return False
+    return hasattr(collect_env, "environment_variables")
+
+
+def _without_secrets(report: patches.Function) -> object:
+    from vllm import collect_env, envs
+
+    public = {name: get for name, get in envs.environment_variables.items() if name not in settings.SECRET_VARIABLES}
+    with suppress(patches.TargetGone):
+        # For good, since two threads may report at once. Only this function reads the module's copy of the name.
+        patches.replace(collect_env, "environment_variables", public)
+    return report()
 
 
 def is_off() -> bool:

@@ -55,6 +55,7 @@ class TraceRecorder:
         """Record one request. Never raises: at the size limit or on an I/O error, logs one warning and stops.
 
         `block_hashes` has one prefix hash for each full block; those past the prompt are ignored.
+        A block that has none gets a random id.
         `arrival` is a `time.monotonic()` reading, by default now. Replay follows the order of the calls.
         """
         if self._fd is None:

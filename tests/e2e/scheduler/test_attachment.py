@@ -62,9 +62,10 @@ def test_a_waiting_queue_of_vllm_ascends_own_is_served_and_counted():
 
 
 @pytest.mark.parametrize("own", [OwnScheduler, f"{__name__}.OwnScheduler"])
-def test_a_users_own_scheduler_is_left_alone(own):
+def test_a_users_own_scheduler_runs_without_the_block_manager(own):
     rig = CheckedRig(8, scheduler_cls=own)
-    assert type(rig.scheduler) is OwnScheduler
+    assert type(rig.scheduler).__bases__[-1] is OwnScheduler
+    assert type(rig.pool.free_block_queue) is FreeKVCacheBlockQueue
     assert rig.active == []
     assert "--scheduler-cls" in rig.idle[0]
 
@@ -90,6 +91,17 @@ def test_a_trace_has_one_line_for_each_request_that_ran(tmp_path):
     assert (first["block_size"], first["input_length"], first["output_length"]) == (BLOCK, 3 * BLOCK + 1, 3)
     assert [a == b for a, b in zip(first["hash_ids"], second["hash_ids"], strict=True)] == [True, True, False, False]
     assert not set(first["hash_ids"]) & set(salted["hash_ids"])
+
+
+@pytest.mark.parametrize("secret", [None, "shared by engines"])
+def test_a_trace_links_no_private_request_to_another_and_no_two_salts(tmp_path, secret):
+    path, tokens = tmp_path / "trace.jsonl", prompt(3)
+    rig = CheckedRig(32, options={"trace_file": path, "trace_secret": secret})
+    for salt in None, "a", "b":
+        hits = [rig.serve(tokens, xargs={"cache_store": stores}, cache_salt=salt) for stores in (0, 1, 0)]
+        assert hits == [0, 0, 3 * BLOCK]
+    ids = [one for line in path.read_text().splitlines() for one in json.loads(line)["hash_ids"]]
+    assert len(set(ids)) == len(ids) == 9 * 4
 
 
 @pytest.mark.parametrize("name", ["missing/trace.jsonl", ".", "notes.txt"])

@@ -26,8 +26,7 @@ class CacheOptions:
 
     def add(self, request: Request) -> RequestOptions:
         """Its options, within the operator's limits."""
-        asked = request_options.of(request.sampling_params and request.sampling_params.extra_args)
-        self._options[request.request_id] = options = asked.limited_to(*self._limits)
+        self._options[request.request_id] = options = request_options.of_request(request).limited_to(*self._limits)
         if options.nearest and request.prefill_stats:
             self._stats_to_report[request.request_id] = request.prefill_stats
         return options

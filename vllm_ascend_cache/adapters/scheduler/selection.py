@@ -5,6 +5,7 @@ from pathlib import Path
 
 from typing_extensions import override
 from vllm.config import SchedulerConfig, VllmConfig
+from vllm.utils.import_utils import resolve_obj_by_qualname
 
 from vllm_ascend_cache import settings
 from vllm_ascend_cache.adapters import metrics
@@ -26,13 +27,15 @@ class AscendCacheSchedulerConfig(SchedulerConfig):
     @override
     def get_scheduler_cls(self) -> type:
         from vllm_ascend_cache.adapters.keys import block_hashes
+        from vllm_ascend_cache.adapters.scheduler.guard import SchedulerGuard
         from vllm_ascend_cache.adapters.scheduler.scheduler import AscendCacheScheduler
 
         block_hashes.install()
         table.install(table.Place.ENGINE_CORE)
         chosen = super().get_scheduler_cls()
         if not _is_upstream(self.scheduler_cls):
-            return chosen
+            fixes = table.mixins(table.Place.SCHEDULER)
+            return patches.with_mixins(chosen, SchedulerGuard, *fixes) if _extends_vllms(chosen) else chosen
         with_tiers = table.mixins(table.Place.SCHEDULER_WITH_TIERS) if self.has_tiers else ()
         return patches.with_mixins(chosen, AscendCacheScheduler, *with_tiers, *table.mixins(table.Place.SCHEDULER))
 
@@ -47,7 +50,7 @@ def configure(vllm_config: VllmConfig) -> tuple[list[str], list[str]]:
     metrics.export(vllm_config)
     our_config.share_weight_versions(vllm_config)
     if obstacle := _install(vllm_config.scheduler_config, our_config.has_our_connector(vllm_config)):
-        return [], [f"decode reserve, retention, block metrics and keys for LoRA contents ({obstacle})"]
+        return [], [f"decode reserve, retention and block metrics ({obstacle})"]
 
     if vllm_config.model_config.is_hybrid:
         compat.cache_every_state(vllm_config.cache_config)
@@ -84,6 +87,37 @@ def _install(config: SchedulerConfig, has_tiers: bool) -> str | None:
 
 def is_installed(config: SchedulerConfig) -> bool:
     return isinstance(config, AscendCacheSchedulerConfig) and _is_upstream(config.scheduler_cls)
+
+
+def lacks_retention(config: SchedulerConfig) -> bool:
+    """Whether a user's own scheduler stands in the place of ours."""
+    return isinstance(config, AscendCacheSchedulerConfig) and not _is_upstream(config.scheduler_cls)
+
+
+def refuse_what_cannot_be_guarded(vllm_config: VllmConfig, has_media: bool) -> None:
+    """A scheduler that we cannot attach to may run only where there is no cache and no adapter to go wrong."""
+    config = vllm_config.scheduler_config
+    if is_installed(config) or not (
+        vllm_config.cache_config.enable_prefix_caching or vllm_config.lora_config or has_media
+    ):
+        return
+    chosen = config.scheduler_cls
+    if not isinstance(config, AscendCacheSchedulerConfig):
+        obstacle = type(config).__name__
+    elif not _extends_vllms(resolve_obj_by_qualname(chosen) if isinstance(chosen, str) else chosen):
+        obstacle = "a --scheduler-cls that does not extend vLLM's Scheduler or AsyncScheduler"
+    else:
+        return
+    raise settings.SettingError(
+        f"With {obstacle}, vllm-ascend-cache cannot honour cache_store, or follow reloaded adapters and weights. "
+        f"Serve without prefix caching, LoRA and media, or switch the plugin off with {settings.variable('enable')}=0."
+    )
+
+
+def _extends_vllms(scheduler_cls: object) -> bool:
+    """Not by `issubclass`, because vllm-ascend rebinds the name `Scheduler`."""
+    bases = scheduler_cls.__mro__ if isinstance(scheduler_cls, type) else ()
+    return any(base.__module__ == "vllm.v1.core.sched.scheduler" for base in bases)
 
 
 def _is_upstream(scheduler_cls: str | type | None) -> bool:

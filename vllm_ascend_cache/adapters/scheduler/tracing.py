@@ -5,6 +5,7 @@ import time
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request
 
+from vllm_ascend_cache import request_options
 from vllm_ascend_cache.adapters.keys import hash_seed
 from vllm_ascend_cache.settings import SettingError, Settings, variable
 from vllm_ascend_cache.trace.recorder import TraceRecorder
@@ -30,7 +31,9 @@ class RequestTrace:
     def write(self, request: Request) -> None:
         if self._recorder and (request.num_computed_tokens or request.num_output_tokens):
             arrival = time.monotonic() - (time.time() - request.arrival_time)
-            self._recorder.write(request.block_hashes, request.num_prompt_tokens, request.num_output_tokens, arrival)
+            # Without hashes each block gets a random id, which links a private request to no other.
+            hashes = request.block_hashes if request_options.of_request(request).stores else ()
+            self._recorder.write(hashes, request.num_prompt_tokens, request.num_output_tokens, arrival)
 
     def close(self) -> None:
         if self._recorder:

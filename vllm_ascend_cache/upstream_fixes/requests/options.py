@@ -37,10 +37,6 @@ def _check(params: hooks.Params, processor: InputProcessor) -> None:
             logger.warning("%s", message)
         for option, problem in _problems(params, processor.vllm_config, processor.tokenizer is not None):
             raise Refusal.of(option, problem)
-        try:
-            request_options.parse(params.extra_args)
-        except ValueError as error:
-            raise Refusal(str(error), parameter="vllm_xargs") from None
 
 
 def _finish(request: EngineCoreRequest, config: VllmConfig, _: object) -> None:
