@@ -49,5 +49,5 @@ OTHERS = """
 /is_scaling_elastic_ep /reset_prefix_cache /reset_mm_cache /reset_encoder_cache /collective_rpc /sleep /wake_up
 /release_kv_cache_memory /pause /resume /init_weight_transfer_engine /shutdown_weight_transfer_engine
 /start_weight_update /start_draft_weight_update /update_weights /finish_weight_update /update_weight_version
-/weight_checker
+/weight_checker /set_metrics_level
 """.split()  # noqa: SIM905
