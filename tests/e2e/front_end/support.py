@@ -1,7 +1,7 @@
 from vllm_ascend_cache import request_options
 from vllm_ascend_cache.request_options import RequestOptions
 
-TEMPLATE = "{% for message in messages %}{{ message['content'] }}{% endfor %}"
+TEMPLATE = "{% for message in messages %}{{ message['content'] }}{% endfor %}<|endoftext|>Answer:"
 CHAT = [{"role": "user", "content": "Hello"}]
 POOLING = dict(runner="pooling")
 _RERANKING = dict(classifier_from_token=["n", "y"], is_original_qwen3_reranker=True)

@@ -82,13 +82,14 @@ def _with(given: Given, name: str, value: object, must_agree: bool) -> Given:
     if name == SALT:
         if not isinstance(value, str) or not value:
             raise Refusal.of(SALT, "must be a string that is not empty")
-        new, earlier = Given(salt=value), given.salt
+        new = Given(salt=value)
     else:
         try:
             request_options.parse({name: value})
         except ValueError as error:
             raise Refusal(str(error), parameter=XARGS) from None
-        new, earlier = Given(options={name: int(value == 1) if name == STORE else value}), given.options.get(name)
+        new = Given(options={name: int(value == 1) if name == STORE else value})
+    earlier = given.salt if name == SALT else given.options.get(name)
     if must_agree and name != STORE and earlier not in (None, value):
         raise Refusal.of(name, "is given twice, with different values")
     return new.over(given)
