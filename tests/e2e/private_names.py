@@ -33,6 +33,8 @@ PRIVATE_NAMES = (
     Private("vllm.entrypoints.offline_utils:OfflineInferenceMixin", "_render_and_add_requests", _OLD),
     Private("vllm.entrypoints.common.offline:OfflineInferenceMixin", "_render_and_add_requests", _NEW),
     Private("vllm.renderers.base:BaseRenderer", "_process_multimodal _process_tokens _process_tokens_async"),
+    Private("vllm.renderers.base:BaseRenderer", "_executor _mm_executor"),
+    Private("vllm.v1.engine.async_llm:AsyncLLM", "_add_streaming_input_request"),
     Private(
         "vllm.multimodal.processing.processor:BaseMultiModalProcessor",
         "_apply_hf_processor _cached_apply_hf_processor _get_cache_missing_items _merge_mm_kwargs",

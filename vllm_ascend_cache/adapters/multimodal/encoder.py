@@ -39,7 +39,7 @@ class EncoderCache:
     def note_requests(self, step: "SchedulerOutput") -> None:
         self._not_storing -= step.finished_req_ids
         for request in step.scheduled_new_reqs:
-            if not request_options.of(request.sampling_params and request.sampling_params.extra_args).stores:
+            if not request_options.of_request(request).stores:
                 self._not_storing.add(request.req_id)
 
     def run(

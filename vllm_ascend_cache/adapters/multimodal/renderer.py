@@ -11,7 +11,8 @@ from vllm.multimodal.registry import MultiModalRegistry
 from vllm.renderers import base
 from vllm.renderers.base import BaseRenderer
 
-from vllm_ascend_cache.adapters.multimodal import keys, plan_of, storing
+from vllm_ascend_cache import request_options
+from vllm_ascend_cache.adapters.multimodal import keys, plan_of
 from vllm_ascend_cache.adapters.multimodal.processor import ProcessorCache
 from vllm_ascend_cache.multimodal.digest import digest
 from vllm_ascend_cache.multimodal.ids import MediaIds
@@ -32,7 +33,6 @@ def install() -> None:
     patches.around(BaseRenderer, "_process_tokens", _with_exact_keys)
     patches.around(BaseRenderer, "_process_tokens_async", _with_exact_keys)
     keys.install()
-    storing.install()
 
 
 def _choosing_ours(factory: Function, *args: VllmConfig) -> BaseMultiModalProcessorCache | None:
@@ -45,7 +45,7 @@ def _as_one_request(
 ) -> object:
     if not plan_of(renderer.config):
         return process(renderer, prompt, mm_data, *args, **kwargs)
-    stores = storing.stores.get() and not isinstance(mm_data, _NotToStore)
+    stores = request_options.current.get().stores and not isinstance(mm_data, _NotToStore)
     ours = cache if isinstance(cache := renderer.mm_processor_cache, ProcessorCache) else None
     ids = _ids.setdefault(renderer, MediaIds(ours.shared if ours else None))
     with keys.exact(renderer.config, ids, stores), ours.serving(stores) if ours else nullcontext():
@@ -63,7 +63,7 @@ def _with_exact_keys(process: Function, renderer: BaseRenderer, prompt: dict[str
             # A file's last bytes could pass for options, and 0.23 leaves out how the file is decoded.
             decoded = [image.media if isinstance(image, MediaWithBytes) else image for image in images]
             prompt["multi_modal_data"] = {**media, "image": decoded}
-        if not storing.stores.get():
+        if not request_options.current.get().stores:
             prompt["multi_modal_data"] = _NotToStore(prompt["multi_modal_data"])
     return process(renderer, prompt, **kwargs)
 

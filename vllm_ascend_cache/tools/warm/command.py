@@ -113,7 +113,7 @@ class _Run:
         options = request.body.get("vllm_xargs") or {}
         if not isinstance(options, dict):
             raise TraceError("`vllm_xargs` must be a JSON object")
-        if options.get("cache_store") == 0:
+        if 0 in (options.get("cache_store"), request.body.get("cache_store")):
             self._summary.skipped_lines += 1
             return
         body = {name: value for name, value in request.body.items() if name not in _DROPPED}
