@@ -77,6 +77,12 @@ class VisionProbe(TierProbe):
             model.embed_multimodal = counting
         return self._num_encoded
 
+    def held_outputs(self):
+        """The identifiers of the encoder's outputs on the device, and on the host."""
+        on_device, on_host = self.model_runner.encoder_cache, self.model_runner.host_encoder_cache.outputs._items
+        on_device = on_device if isinstance(on_device, dict) else on_device.encoder_outputs
+        return sorted(on_device), sorted(name.identifier for name in on_host)
+
     def lose_outputs_on_rank(self, rank):
         if self.rank == rank:
             self.model_runner.host_encoder_cache.outputs.clear()

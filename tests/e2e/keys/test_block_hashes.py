@@ -1,8 +1,10 @@
 """Requests whose KV differs have different block hashes, and all others have the hashes that vLLM gives them."""
 
 import itertools
+import json
 import threading
 from contextlib import ExitStack
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -15,8 +17,12 @@ from vllm.v1.core import kv_cache_utils
 from vllm.v1.request import Request
 
 from rigs import tiny_models
+from rigs.harness import LINE
 from rigs.waiting import wait_until
+from tests.e2e.keys import released_media
 from tests.e2e.scheduler.support import BLOCK, CheckedRig, prompt
+from vllm_ascend_cache import settings
+from vllm_ascend_cache.multimodal.output_names import OutputName
 from vllm_ascend_cache.storage import fingerprint
 
 TOKENS = [5] * (2 * BLOCK + 1)
@@ -82,6 +88,17 @@ def test_an_input_that_cannot_collide_keeps_its_released_hash(rig, fields):
         for name in ("_gen_mm_extra_hash_keys", "generate_block_hash_extra_keys"):
             stack.enter_context(mock.patch.object(kv_cache_utils, name, getattr(kv_cache_utils, name).__wrapped__))
         assert request(rig, **fields).block_hashes == ours
+
+
+@pytest.mark.parametrize("xargs", [None, {"cache_store": 0}])
+def test_media_with_an_owner_keep_the_block_hashes_that_456a1eb_gave_them(vision_model, tmp_path, monkeypatch, xargs):
+    released = json.loads(Path(released_media.__file__).with_suffix(".json").read_text())[LINE]
+    monkeypatch.chdir(tmp_path)
+    Path("vision").symlink_to(vision_model)
+    monkeypatch.setattr(settings, "current", lambda: settings.Settings(processor_dir=tmp_path / "processor"))
+    sent = dict(released_media.requests("vision", SamplingParams(extra_args=xargs)))
+    assert all(OutputName.parse(item.identifier).owner.namespace for one in sent.values() for item in one.mm_features)
+    assert {name: one.block_hashes[-1].hex() for name, one in sent.items()} == released
 
 
 def test_a_block_that_an_answer_completes_is_hashed_with_all_its_images(rig):

@@ -5,6 +5,7 @@ import pytest
 from rigs import harness
 from rigs.media import TEMPLATE, VIDEO, as_users_send_them, chat, image, prompt, video
 from rigs.tiers import EXACT, SEEDED, answer_of, ask, count, wipe
+from rigs.waiting import wait_until
 
 OPTIONS = dict(max_num_batched_tokens=40, max_num_seqs=4, max_model_len=512, num_gpu_blocks_override=16)
 OPTIONS.update(limit_mm_per_prompt={"image": 2, "video": 1}, worker_extension_cls="rigs.media.VisionProbe")
@@ -101,10 +102,36 @@ def test_media_are_not_kept_for_a_request_that_stores_nothing(engine):
     engine.run(_chat, chat("Look", next(iter(as_users_send_them().values()))), private)
     assert counts.take() == (2, 2, 0)
     assert [engine.metric("vllm:mm_host_cache_bytes", cache=name) for name in ("processor", "encoder")] == [0, 0]
+    wait_until(lambda: engine.probe("held_outputs") == [[[], []]] * 2)
+    assert ask(engine, QUESTIONS[0])[0] == expected and counts.take() == (1, 1, 0)
     ask(engine, QUESTIONS[1])
     flood(engine)
     counts.take()
     ask(engine, QUESTIONS[1], **private)
+    assert counts.take() == (0, 0, 1)
+
+
+def test_a_request_beside_one_that_stores_nothing_does_not_get_its_output(engine):
+    engine.run(_reset)
+    counts = Counts(engine)
+    questions = [prompt(text, image(40)) for text in "AB"]
+    engine.generate(questions, [SEEDED | {"extra_args": {"cache_store": 0}}] * 2)
+    assert counts.take() == (2, 2, 0)
+    engine.generate(questions, [SEEDED] * 2)
+    assert counts.take() == (1, 1, 0)
+
+
+def test_each_salt_has_its_own_entry_in_all_three_caches(engine):
+    expected = uncached(engine, prompt("First", image(41)))
+    counts = Counts(engine)
+    for salt in "alice", "bob":
+        assert ask(engine, prompt("First", image(41), cache_salt=salt))[0] == expected
+        assert counts.take() == (1, 1, 0)
+        ask(engine, prompt("On the device", image(41), cache_salt=salt))
+        assert counts.take() == (0, 0, 0)
+    flood(engine)
+    counts.take()
+    assert ask(engine, prompt("First", image(41), cache_salt="alice"))[0] == expected
     assert counts.take() == (0, 0, 1)
 
 

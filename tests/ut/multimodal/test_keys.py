@@ -12,7 +12,10 @@ from vllm_ascend_cache.metrics.publishing import Publisher
 from vllm_ascend_cache.metrics.series import MEDIA_METRICS, media_series
 from vllm_ascend_cache.multimodal.digest import digest
 from vllm_ascend_cache.multimodal.ids import MediaIds
+from vllm_ascend_cache.multimodal.owners import Access
 from vllm_ascend_cache.multimodal.shared import SharedCache
+
+ANYONE = Access()
 
 
 @dataclasses.dataclass
@@ -49,17 +52,17 @@ def test_a_value_that_cannot_be_keyed_never_hits(value):
 
 def test_an_id_stands_for_the_media_that_last_came_with_it():
     ids = MediaIds()
-    assert ids.key_of("photo") is None
+    assert ids.key_of(ANYONE, "photo") is None
     for key in "first", "second":
-        ids.remember("photo", key)
-        assert ids.key_of("photo") == key
+        ids.remember(ANYONE, "photo", key)
+        assert ids.key_of(ANYONE, "photo") == key
 
 
 def test_servers_share_an_id_until_it_comes_with_other_media(tmp_path):
     metrics = MetricGroup(partial(media_series, "processor"), MEDIA_METRICS, lambda one: Publisher(one, None, "", 0))
     one, other = (MediaIds(SharedCache(tmp_path, 1 << 20, bytes(32), metrics)) for _ in range(2))
-    one.remember("photo", "first")
-    other.remember("photo", "first")
-    assert (one.key_of("photo"), other.key_of("photo")) == ("first", "first")
-    other.remember("photo", "second")
-    assert (one.key_of("photo"), other.key_of("photo")) == (None, None)
+    one.remember(ANYONE, "photo", "first")
+    other.remember(ANYONE, "photo", "first")
+    assert (one.key_of(ANYONE, "photo"), other.key_of(ANYONE, "photo")) == ("first", "first")
+    other.remember(ANYONE, "photo", "second")
+    assert (one.key_of(ANYONE, "photo"), other.key_of(ANYONE, "photo")) == (None, None)

@@ -6,6 +6,7 @@ import torch
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.request import Request
 
+from vllm_ascend_cache.multimodal.output_names import OutputName
 from vllm_ascend_cache.upstream import patches
 
 _POSITION_DELTA = "mrope_position_delta"
@@ -24,7 +25,9 @@ def _with_every_item(
     keys = []
     for item in request.mm_features:
         if item.mm_position.offset < end and start < item.mm_position.offset + item.mm_position.length:
-            keys += keys_of(SimpleNamespace(mm_features=[item]), start, end, 0)[0]
+            # The first block's hash covers the salt, and stored blocks have no owner in theirs.
+            unowned = SimpleNamespace(identifier=OutputName.parse(item.identifier).key, mm_position=item.mm_position)
+            keys += keys_of(SimpleNamespace(mm_features=[unowned]), start, end, 0)[0]
     return keys, 0
 
 

@@ -2,6 +2,9 @@
 
 from vllm.v1.request import Request
 
+from vllm_ascend_cache.multimodal.output_names import OutputName, new_nonce
+from vllm_ascend_cache.storage.tags import NO_SALT, Tag
+
 
 def add_erasure(request: Request, erased_at: int) -> None:
     """No earlier block has the new hashes, on any device or in any tier, whether or not it has a tag."""
@@ -25,6 +28,17 @@ def rename_media(request: Request, version: str) -> None:
     """Only for a request that holds no encoder output."""
     for item in request.mm_features or ():
         item.identifier = f"{item.identifier}\0{version}"
+
+
+def give_media_to(request: Request, tag: Tag, stores: bool) -> None:
+    """Our front end has done this, as far as it knows the request and the erasures. No block's hash changes."""
+    for item in request.mm_features or ():
+        name = OutputName.parse(item.identifier)
+        if tag.tenant not in (NO_SALT, name.owner.tag.tenant):
+            name = name._replace(owner=name.owner._replace(tag=tag))
+        if not name.nonce and (not stores or name.owner.tag.erased_at < tag.erased_at):
+            name = name._replace(nonce=new_nonce())
+        item.identifier = name.identifier
 
 
 def rehash(request: Request) -> None:

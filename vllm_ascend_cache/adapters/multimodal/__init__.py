@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 from vllm.config import VllmConfig
@@ -18,6 +19,8 @@ from vllm_ascend_cache.metrics.group import MetricGroup
 from vllm_ascend_cache.metrics.series import MEDIA_METRICS, media_series
 from vllm_ascend_cache.multimodal import scratch
 from vllm_ascend_cache.settings import SettingError, variable
+from vllm_ascend_cache.storage.base import StorageBackend
+from vllm_ascend_cache.storage.disk.store import DiskStore
 from vllm_ascend_cache.upstream import compat, our_config
 
 _MOST_DEFAULT_ENCODER_BYTES = 2 << 30
@@ -25,6 +28,8 @@ _MOST_DEFAULT_ENCODER_BYTES = 2 << 30
 _PLAN = "ascend_cache_media"
 # How `vllm serve` tells its API servers, each of which makes a configuration of its own.
 _INHERITED = "_ASCEND_CACHE_MEDIA"
+# An attribute of the scheduler's output, in each step before which the erasures have changed.
+ERASURES_OF_STEP = "ascend_cache_erasures"
 
 
 class Plan(NamedTuple):
@@ -43,6 +48,15 @@ def plan_of(config: VllmConfig) -> Plan | None:
 
 def metrics_for(config: VllmConfig, name: str) -> MetricGroup:
     return MetricGroup(partial(media_series, name), MEDIA_METRICS, partial(metrics.publisher, config))
+
+
+def erasable_storages(plan: Plan) -> dict[str, StorageBackend]:
+    """Those in which `store clear` can erase this engine's media, and a scratch directory that must follow them."""
+    options = settings.current()
+    storages = {spec.name: spec.storage for spec in tier_specs.open_all(options)}
+    if plan.directory and (storages or options.processor_dir):
+        storages["processor"] = DiskStore(Path(plan.directory))
+    return storages
 
 
 def configure(config: VllmConfig, has_worker: bool) -> tuple[list[str], list[str]]:

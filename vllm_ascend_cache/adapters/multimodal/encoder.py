@@ -8,10 +8,11 @@ from typing_extensions import override
 from vllm.distributed import get_tp_group
 from vllm.multimodal.inputs import MultiModalFeatureSpec
 
-from vllm_ascend_cache import request_options
-from vllm_ascend_cache.adapters.multimodal import metrics_for, plan_of
+from vllm_ascend_cache.adapters.multimodal import ERASURES_OF_STEP, metrics_for, plan_of
 from vllm_ascend_cache.adapters.worker.weights import WatchedRunner
 from vllm_ascend_cache.multimodal.in_memory import MemoryCache
+from vllm_ascend_cache.multimodal.output_names import OutputName
+from vllm_ascend_cache.storage.erasures import Erasures
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -29,18 +30,16 @@ class EncoderCache:
         self._group = get_tp_group()
         self._device = device
         self._metrics = metrics_for(config, "encoder") if self._group.rank_in_group == 0 else None
-        # The ids of the requests with `cache_store: 0`.
-        self._not_storing: set[str] = set()
+        self._erasures = Erasures()
         ranks = self._group.world_size
-        self.outputs: MemoryCache[torch.Tensor] = MemoryCache(
+        self.outputs: MemoryCache[OutputName, torch.Tensor] = MemoryCache(
             budget, lambda output: ranks * output.nbytes, self._metrics
         )
 
-    def note_requests(self, step: "SchedulerOutput") -> None:
-        self._not_storing -= step.finished_req_ids
-        for request in step.scheduled_new_reqs:
-            if not request_options.of_request(request).stores:
-                self._not_storing.add(request.req_id)
+    def follow_erasures(self, step: "SchedulerOutput") -> None:
+        if erasures := vars(step).get(ERASURES_OF_STEP):
+            self._erasures = erasures
+            self.outputs.drop(lambda name: name.owner.is_erased(erasures))
 
     def run(
         self,
@@ -53,18 +52,22 @@ class EncoderCache:
         names = {(request, index): features_of(request)[index] for request in scheduled for index in scheduled[request]}
         wanted = [one.identifier for one in names.values() if one.modality != "prompt_embeds"]
         wanted = [name for name in dict.fromkeys(wanted) if name not in on_device]
-        found = self._on_every_rank(wanted, self.outputs.get_many(wanted))
+        found = self._on_every_rank(wanted, self._find(wanted))
         on_device.update((name, output.to(self._device)) for name, output in found.items())
         if self._metrics and wanted:
             self._metrics.add(queries=len(wanted), hits=len(found))
 
         rest = {r: [i for i in indices if names[r, i].identifier not in found] for r, indices in scheduled.items()}
         result = encode({request: indices for request, indices in rest.items() if indices})
-        to_keep = {one.identifier for (request, _), one in names.items() if request not in self._not_storing}
-        for name in filter(to_keep.__contains__, wanted):
+        for name in wanted:
             if name not in found and isinstance(output := on_device.get(name), torch.Tensor):
-                self._keep(name, output)
+                self._keep(OutputName.parse(name), output)
         return result
+
+    def _find(self, identifiers: list[str]) -> dict[str, torch.Tensor]:
+        names = {one: name.shared for one in identifiers if (name := OutputName.parse(one)).hits}
+        held = self.outputs.get_many(names.values())
+        return {identifier: held[name] for identifier, name in names.items() if name in held}
 
     def _on_every_rank(self, wanted: list[str], found: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """The ranks encode together, so one that has lost an output makes it a miss for all."""
@@ -74,8 +77,9 @@ class EncoderCache:
         torch.distributed.all_reduce(has, torch.distributed.ReduceOp.MIN, self._group.cpu_group)
         return {name: found[name] for name, everywhere in zip(wanted, has.tolist(), strict=True) if everywhere}
 
-    def _keep(self, name: str, output: torch.Tensor) -> None:
-        if self._group.world_size * output.nbytes > self.outputs.budget:
+    def _keep(self, name: OutputName, output: torch.Tensor) -> None:
+        is_too_large = self._group.world_size * output.nbytes > self.outputs.budget
+        if is_too_large or name.nonce or name.owner.is_erased(self._erasures):
             return
         try:
             copy = torch.empty(output.shape, dtype=output.dtype, device="cpu")

@@ -1,4 +1,4 @@
-"""The key of a media item in the processor cache, the encoder caches and the hashes of KV blocks."""
+"""The key of a media item in the hashes of KV blocks, and among its owner's entries in the media caches."""
 
 import dataclasses
 import threading
@@ -15,11 +15,10 @@ from vllm.multimodal.processing.inputs import ProcessorInputs
 
 from vllm_ascend_cache.multimodal import ambiguity, ties
 from vllm_ascend_cache.multimodal.digest import digest
-from vllm_ascend_cache.multimodal.ids import MediaIds
+from vllm_ascend_cache.multimodal.ids import CLIENT_ID, MediaIds
+from vllm_ascend_cache.multimodal.owners import Access
 from vllm_ascend_cache.upstream import compat, patches
 
-# Begins a client's id, once it has been scoped.
-CLIENT_ID = "id-"
 _UNLIMITED_OCR = "UnlimitedOCRForCausalLM"
 
 
@@ -42,7 +41,7 @@ def stock() -> _Stock:
 
 
 class _Request(threading.local):
-    context: tuple[VllmConfig, MediaIds, bool] | None = None
+    context: tuple[VllmConfig, MediaIds, Access] | None = None
 
 
 _request = _Request()
@@ -53,9 +52,9 @@ def install() -> None:
 
 
 @contextmanager
-def exact(config: VllmConfig, ids: MediaIds, stores: bool = True) -> Iterator[None]:
+def exact(config: VllmConfig, ids: MediaIds, access: Access) -> Iterator[None]:
     """For the request that this thread processes."""
-    _request.context = config, ids, stores
+    _request.context = config, ids, access
     try:
         yield
     finally:
@@ -67,7 +66,7 @@ def _exactly(
 ) -> dict[str, list[str]]:
     if _request.context is None:
         return stock_hashes(inputs, model_id, *args)
-    config, ids, stores = _request.context
+    config, ids, access = _request.context
     model = config.model_config
     # Then vLLM gives each item an id for this request alone.
     caches_nothing = not (
@@ -83,12 +82,11 @@ def _exactly(
                 key = name
             elif name is not None and items.get(index) is None:
                 # An unknown id gets a key that no entry has, and vLLM reports the miss.
-                key = ids.key_of(alias := digest(name, options)) or alias
+                key = ids.key_of(access, alias := digest(name, options)) or alias
             elif name is not None:
-                # The id only keeps this entry from other tenants. It may have come with other media before.
+                # The id may have come with other media before.
                 key = CLIENT_ID + digest(name, model_id, options, _contents(items, index))
-                if stores:
-                    ids.remember(digest(name, options), key)
+                ids.remember(access, digest(name, options), key)
             elif are_plain and _is_plain(items, index):
                 (key,) = stock_hashes(_alone(inputs, modality, index), model_id, *args)[modality]
             else:

@@ -19,14 +19,17 @@ from vllm_ascend_cache.adapters.multimodal.codec import Output
 from vllm_ascend_cache.common.log import logger
 from vllm_ascend_cache.common.weight_versions import WeightVersions
 from vllm_ascend_cache.multimodal import scratch
+from vllm_ascend_cache.multimodal.ids import CLIENT_ID
 from vllm_ascend_cache.multimodal.in_memory import MemoryCache
+from vllm_ascend_cache.multimodal.owners import Access, Owner
 from vllm_ascend_cache.multimodal.shared import SharedCache
+from vllm_ascend_cache.storage.erasures import Erasures
 
 
 class _Request(threading.local):
     # What the request on this thread has found or made. vLLM fails if an item that it was promised is gone.
     outputs: dict[str, Output] | None = None
-    stores = True
+    access = Access()
 
 
 class ProcessorCache(BaseMultiModalProcessorCache):
@@ -42,7 +45,7 @@ class ProcessorCache(BaseMultiModalProcessorCache):
             namespace = processor_namespace(config, codec.VERSION)
             self.shared = SharedCache(Path(plan.directory), plan.processor_bytes, namespace, self._metrics)
         # Beside a shared cache, it holds only what cannot be turned into bytes.
-        self._own: MemoryCache[Output] = MemoryCache(
+        self._own: MemoryCache[tuple[Owner, str], Output] = MemoryCache(
             plan.processor_bytes, _size, None if self.shared else self._metrics
         )
         self._request = _Request()
@@ -54,12 +57,12 @@ class ProcessorCache(BaseMultiModalProcessorCache):
         self._num_clears_to_skip, self._has_warmed_up = 1, False
 
     @contextmanager
-    def serving(self, stores: bool = True) -> Iterator[None]:
+    def serving(self, access: Access) -> Iterator[None]:
         self._num_clears_to_skip, self._has_warmed_up = 0, True
         if self._weight_versions.num_weight_changes != self._num_weight_changes:
             self._num_weight_changes = self._weight_versions.num_weight_changes
             self.clear_cache()
-        self._request.outputs, self._request.stores = {}, stores
+        self._request.outputs, self._request.access = {}, access
         try:
             yield
         finally:
@@ -70,11 +73,8 @@ class ProcessorCache(BaseMultiModalProcessorCache):
             if not self._has_warmed_up:
                 self._num_clears_to_skip, self._has_warmed_up = self._num_clears_to_skip + 1, True
             return [False] * len(mm_hashes)
-        outputs.update(self._own.get_many(mm_hashes))
-        if self.shared:
-            for key, payload in self.shared.get_many(key for key in mm_hashes if key not in outputs).items():
-                with self._forgiving():
-                    outputs[key] = codec.decode(payload)
+        if self._request.access.hits:
+            outputs.update(self._find([key for key in mm_hashes if key not in outputs]))
         found = [key in outputs for key in mm_hashes]
         self._metrics.add(queries=len(found), hits=sum(found))
         return found
@@ -89,7 +89,7 @@ class ProcessorCache(BaseMultiModalProcessorCache):
         assert mm_item is not None, "vLLM passes each item that `is_cached` did not find"
         if outputs is not None:
             outputs[mm_hash] = mm_item
-            if self._request.stores:
+            if self._request.access.stores:
                 self._keep(mm_hash, mm_item)
         return mm_item
 
@@ -103,6 +103,10 @@ class ProcessorCache(BaseMultiModalProcessorCache):
         elif self.shared:
             self.shared.clear()
 
+    def drop_erased(self, erasures: Erasures) -> None:
+        """From this process's memory. The directory is swept."""
+        self._own.drop(lambda entry: entry[0].is_erased(erasures))
+
     def make_stats(self, *, delta: bool = False) -> CacheInfo:
         total = CacheInfo(hits=int(self._metrics.values["hits"]), total=int(self._metrics.values["queries"]))
         if not delta:
@@ -110,12 +114,26 @@ class ProcessorCache(BaseMultiModalProcessorCache):
         before, self._reported = self._reported, total
         return total - before
 
+    def _find(self, keys: list[str]) -> dict[str, Output]:
+        owner = self._request.access.owner
+        found = {key: output for (_, key), output in self._own.get_many((owner, key) for key in keys).items()}
+        if self.shared:
+            missing = {self._shared_key(key): key for key in keys if key not in found}
+            for shared_key, payload in self.shared.get_many(missing, owner).items():
+                with self._forgiving():
+                    found[missing[shared_key]] = codec.decode(payload)
+        return found
+
     def _keep(self, key: str, output: Output) -> None:
+        owner = self._request.access.owner
         if self.shared:
             with self._forgiving():
-                self.shared.put_later(key, codec.encode(output))
+                self.shared.put_later(self._shared_key(key), codec.encode(output), owner)
                 return
-        self._own.put_many({key: _compact(output)})
+        self._own.put_many({(owner, key): _compact(output)})
+
+    def _shared_key(self, key: str) -> str:
+        return self._request.access.shared_key(key, is_from_an_id=key.startswith(CLIENT_ID))
 
     @contextmanager
     def _forgiving(self) -> Iterator[None]:

@@ -16,6 +16,7 @@ from vllm.multimodal.inputs import PlaceholderRange
 from vllm.v1.engine import EngineCoreRequest
 
 from vllm_ascend_cache.multimodal.digest import digest
+from vllm_ascend_cache.multimodal.output_names import OutputName
 from vllm_ascend_cache.upstream import compat, patches
 from vllm_ascend_cache.upstream_fixes.requests import hooks
 from vllm_ascend_cache.upstream_fixes.requests.hooks import Prompt
@@ -83,7 +84,10 @@ def _key_by_contents(request: EngineCoreRequest, config: VllmConfig, prompt: obj
         for feature in request.mm_features or ():
             assert feature.data is not None, "`problems` refuses an item without its data"
             contents = feature.data.get_data(), feature.mm_position.length, feature.mm_position.is_embed
-            feature.identifier = "features-" + digest(feature.identifier, feature.modality, contents)
+            name = OutputName.parse(feature.identifier)
+            feature.identifier = name._replace(
+                key="features-" + digest(name.key, feature.modality, contents)
+            ).identifier
 
 
 def _problems_of_features(prompt: Prompt, model: ModelConfig) -> Iterator[str]:
