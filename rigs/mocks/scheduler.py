@@ -14,6 +14,7 @@ _HASHES = ("BlockHash", "BlockHashWithGroupId", "ExternalBlockHash", "maybe_conv
 
 MOCKS.append(Mock("vllm", "envs", SimpleNamespace(VLLM_LOG_STATS_INTERVAL=10.0, VLLM_CACHE_ROOT="unused"), ()))
 for _module, _name in [
+    (f"{_CORE}.encoder_cache_manager", "EncoderCacheManager"),
     (f"{_CORE}.sched.output", "SchedulerOutput"),
     (f"{_CORE}.single_type_kv_cache_manager", "CrossAttentionManager"),
     (f"{_CORE}.single_type_kv_cache_manager", "SingleTypeKVCacheManager"),

@@ -35,6 +35,10 @@ PRIVATE_NAMES = (
     Private("vllm.renderers.base:BaseRenderer", "_process_multimodal _process_tokens _process_tokens_async"),
     Private("vllm.renderers.base:BaseRenderer", "_executor _mm_executor"),
     Private("vllm.v1.engine.async_llm:AsyncLLM", "_add_streaming_input_request"),
+    Private("vllm.renderers.base:BaseRenderer", "_readonly_mm_processor", _OLD),
+    Private("vllm.renderers.base:BaseRenderer", "_mm_processor_only_cache", _NEW),
+    Private("vllm.inputs.preprocess:InputPreprocessor", "_process_tokens _process_text", _ONLY_0_23),
+    Private("vllm.v1.core.encoder_cache_manager:EncoderCacheManager", "_record_event", _NEW),
     Private(
         "vllm.multimodal.processing.processor:BaseMultiModalProcessor",
         "_apply_hf_processor _cached_apply_hf_processor _get_cache_missing_items _merge_mm_kwargs",

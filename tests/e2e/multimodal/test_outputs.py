@@ -3,7 +3,8 @@
 import pytest
 from vllm import SamplingParams
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
-from vllm.v1.request import Request
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.request import Request, RequestStatus
 
 from rigs.scheduler import Rig
 from tests.e2e.scheduler.support import BLOCK, prompt
@@ -53,9 +54,16 @@ def picture():
     return [MultiModalFeatureSpec(data=None, modality="image", identifier="key", mm_position=PlaceholderRange(2, 4))]
 
 
-@pytest.fixture(params=[False, True], ids=["sync", "async"])
+class UsersOwn(Scheduler):
+    pass
+
+
+SCHEDULERS = {"sync": {}, "async": dict(async_scheduling=True), "a user's own": dict(scheduler_cls=UsersOwn)}
+
+
+@pytest.fixture(params=SCHEDULERS)
 def device(request):
-    return Device(async_scheduling=request.param)
+    return Device(**SCHEDULERS[request.param])
 
 
 def test_only_requests_with_the_same_salt_share_an_output(device):
@@ -76,8 +84,6 @@ def test_a_private_output_serves_no_other_request_and_goes_with_its_own(device):
 
 
 def test_a_private_output_goes_when_its_request_is_aborted_in_mid_image():
-    from vllm.v1.request import RequestStatus
-
     device = Device(max_num_batched_tokens=4)
     request = device.ask("alice", PRIVATE)
     device.step()

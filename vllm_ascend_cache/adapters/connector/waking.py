@@ -15,7 +15,10 @@ def install() -> None:
 
 
 def _waking_for_erasures(wait_for_work: Callable[[EngineCoreProc], None], core: EngineCoreProc) -> None:
-    if not core.has_work() and our_config.has_our_connector(core.vllm_config):
-        erasures = core.scheduler.connector.side.tiers.erasures  # type: ignore[attr-defined]
-        erasures.on_change = partial(core.input_queue.put_nowait, (EngineCoreRequestType.WAKEUP, None))
+    if not core.has_work():
+        wake = partial(core.input_queue.put_nowait, (EngineCoreRequestType.WAKEUP, None))
+        if our_config.has_our_connector(core.vllm_config):
+            core.scheduler.connector.side.tiers.erasures.on_change = wake  # type: ignore[attr-defined]
+        if outputs := vars(core.scheduler).get("encoder_outputs"):
+            outputs.watch.known.on_change = wake
     wait_for_work(core)

@@ -8,6 +8,7 @@ from vllm.v1.request import Request
 
 from vllm_ascend_cache import settings
 from vllm_ascend_cache.adapters.keys.request_keys import RequestKeys
+from vllm_ascend_cache.adapters.multimodal.outputs import EncoderOutputs
 from vllm_ascend_cache.adapters.scheduler.cache_options import CacheOptions
 from vllm_ascend_cache.adapters.scheduler.gate import AdmissionGate
 from vllm_ascend_cache.adapters.scheduler.invalidation import Invalidator
@@ -27,6 +28,7 @@ class SchedulerGuard(SchedulerMixin):
         manager = self.kv_cache_manager
         self.invalidator = Invalidator(manager, None)
         self.cache_options = CacheOptions(manager, settings.current())
+        self.encoder_outputs = EncoderOutputs(self)
         self.keys = RequestKeys(self.vllm_config, lambda request: None, self._stop_caching)
         # The upstream fixes ask these two. Without a reserve, the gate only notes who found no room.
         self.admission_gate = AdmissionGate(self, 0)
@@ -40,21 +42,32 @@ class SchedulerGuard(SchedulerMixin):
         self.keys.name_media(request)
         # Otherwise it is more input for a streamed request.
         if request.request_id not in self.requests:
-            self.keys.add(request, erased_at=0)
-            if not self.cache_options.add(request).stores:
+            stores = self.cache_options.add(request).stores
+            self.keys.add(request, self.encoder_outputs.add(request, stores))
+            if not stores:
                 self.invalidator.never_cache(request)
+        else:
+            self.encoder_outputs.add_input(request)
         super().add_request(request)
 
     @override
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
         self._follow_weights()
         self.keys.lora.refresh()
+        self.encoder_outputs.before_step()
         self.admission_gate.before_step()
-        return super().schedule(*args, **kwargs)
+        step = super().schedule(*args, **kwargs)
+        self.encoder_outputs.after_step(step)
+        return step
+
+    @override
+    def has_requests(self) -> bool:
+        return super().has_requests() or self.encoder_outputs.has_work
 
     @override
     def shutdown(self) -> None:
         self.keys.lora.close()
+        self.encoder_outputs.close()
         super().shutdown()
 
     @override
@@ -67,6 +80,7 @@ class SchedulerGuard(SchedulerMixin):
         self.keys.lora.remove(request)
         freed = super()._free_request(request, *args, **kwargs)
         self.cache_options.remove(request)
+        self.encoder_outputs.remove(request)
         self.invalidator.blocks_freed(request)
         return freed
 

@@ -12,6 +12,7 @@ from vllm.v1.request import Request, RequestStatus
 from vllm_ascend_cache import settings
 from vllm_ascend_cache.adapters.events.publisher import KVEventPublisher
 from vllm_ascend_cache.adapters.keys.request_keys import RequestKeys
+from vllm_ascend_cache.adapters.multimodal.outputs import EncoderOutputs
 from vllm_ascend_cache.adapters.scheduler.cache_options import CacheOptions
 from vllm_ascend_cache.adapters.scheduler.checkpoints import Checkpoints
 from vllm_ascend_cache.adapters.scheduler.gate import AdmissionGate
@@ -49,6 +50,7 @@ class AscendCacheScheduler(SchedulerMixin):
         if our_config.has_our_connector(config):
             self.restores = Restores(self, self.invalidator, listeners, self.retention_queue, self.events)
         listeners.attach(manager.block_pool)
+        self.encoder_outputs = EncoderOutputs(self)
         self.keys = RequestKeys(config, self._keep_off_tiers, self._stop_caching)
         self.checkpoints = Checkpoints(self, self.retention_queue, self.restores, self.cache_options)
         self.metrics = BlockMetrics(self, self.admission_gate, self.retention_queue)
@@ -62,14 +64,17 @@ class AscendCacheScheduler(SchedulerMixin):
         # Otherwise it is more input for a streamed request.
         if request.request_id not in self.requests:
             options = self.cache_options.add(request)
+            erased_at = self.encoder_outputs.add(request, options.stores)
             standing = self.restores.add(request, options)
-            self.keys.add(request, standing.erased_at)
+            self.keys.add(request, max(erased_at, standing.erased_at))
             if not standing.may_hit:
                 compat.stop_reading_prefix_cache(request)
             if standing.is_erased:
                 self._stop_caching(request)
             if not options.stores:
                 self.invalidator.never_cache(request)
+        else:
+            self.encoder_outputs.add_input(request)
         super().add_request(request)
 
     @override
@@ -78,11 +83,13 @@ class AscendCacheScheduler(SchedulerMixin):
         for erased in self.restores.before_step():
             self._stop_caching(erased)
         self.keys.lora.refresh()
+        self.encoder_outputs.before_step()
         self.admission_gate.before_step()
         self._is_scheduling = True
         step = super().schedule(*args, **kwargs)
         self._is_scheduling = False
         self.admission_gate.after_step()
+        self.encoder_outputs.after_step(step)
         self.restores.after_step(self.admission_gate.refused)
         if self.metrics.saved_time:
             self.metrics.saved_time.step_starts(step)
@@ -98,7 +105,7 @@ class AscendCacheScheduler(SchedulerMixin):
 
     @override
     def has_requests(self) -> bool:
-        return super().has_requests() or self.restores.has_work
+        return super().has_requests() or self.restores.has_work or self.encoder_outputs.has_work
 
     @override
     def make_stats(self, *args: Any, **kwargs: Any) -> SchedulerStats | None:
@@ -122,6 +129,7 @@ class AscendCacheScheduler(SchedulerMixin):
     @override
     def shutdown(self) -> None:
         self.keys.lora.close()
+        self.encoder_outputs.close()
         self.trace.close()
         super().shutdown()
         if self.events:
@@ -156,6 +164,7 @@ class AscendCacheScheduler(SchedulerMixin):
         self.trace.write(request)
         freed = super()._free_request(request, *args, **kwargs)
         self.cache_options.remove(request)
+        self.encoder_outputs.remove(request)
         self.checkpoints.remove(request)
         self.invalidator.blocks_freed(request)
         self.restores.follow_invalidation()

@@ -74,7 +74,7 @@ class ModelRunner(EncodingRunner, NPUModelRunner310V2):
         seed_new_requests(scheduler_output, self.seeds)
         note_prompts(scheduler_output, self.prompts)
         if self.host_encoder_cache:
-            self.host_encoder_cache.note_requests(scheduler_output)
+            self.host_encoder_cache.follow_erasures(scheduler_output)
         super().finish_requests(scheduler_output)
         if scheduler_output.finished_req_ids:
             self.core.invalid_rows.flush()  # Stock has just waited for the device.

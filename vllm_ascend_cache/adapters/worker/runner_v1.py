@@ -82,7 +82,7 @@ class ModelRunner(*_BASES):  # type: ignore[misc]
         seed_new_requests(step, self.seeds)
         note_prompts(step, self.prompts)
         if self.host_encoder_cache:
-            self.host_encoder_cache.note_requests(step)
+            self.host_encoder_cache.follow_erasures(step)
         # Stock then keeps the outputs up to date, as it does for bad words.
         self.input_batch.logitsprocs_need_output_token_ids = self._processors_read_outputs or any(
             request.sampling_params and request.sampling_params.thinking_token_budget is not None

@@ -6,7 +6,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request
 
 from vllm_ascend_cache.kv_offload.layout import hash_of
-from vllm_ascend_cache.upstream import compat
+from vllm_ascend_cache.upstream import encoder_outputs
 
 
 def blocks_of(scheduler: Scheduler, request: Request) -> set[int]:
@@ -37,12 +37,7 @@ def evict_encoder_outputs(scheduler: Scheduler, ended: Collection[Request]) -> N
     for waiting in scheduler.requests.values():
         if not names.isdisjoint(_adapted_media(scheduler, waiting)):
             manager.free(waiting)
-    for name in names & manager.freeable.keys():
-        manager.num_free_slots += manager.freeable.pop(name)
-        manager.freed.append(name)
-        del manager.cached[name]
-        if not compat.is_before("0.35"):
-            del manager.num_embeds_by_hash[name]
+    encoder_outputs.evict(manager, names)
 
 
 def _adapted_media(scheduler: Scheduler, request: Request) -> list[str]:
