@@ -15,7 +15,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from vllm.renderers import ChatParams, renderer_from_config
 
 from rigs import harness
+from rigs.commands import clear
 from rigs.media import TEMPLATE, VIDEO, as_users_send_them, chat, finish_writes, image, prompt, video
+from rigs.tiers import disk, entries
 from rigs.waiting import wait_until
 
 
@@ -115,14 +117,14 @@ def test_the_official_recipes_flags_are_named_as_leaving_both_caches_idle(config
 
 
 @pytest.mark.full
-def test_two_api_servers_process_each_image_once_between_them(vision_model, tmp_path):
+def test_two_api_servers_process_each_image_once_between_them_and_follow_an_erasure(vision_model, tmp_path):
     urls, served_by = list(as_users_send_them().values()), set()
     options = dict(api_server_count=2, chat_template=TEMPLATE, max_model_len=256, max_num_batched_tokens=256)
-    with harness.server(vision_model, tmp_path, **options) as server:
+    with harness.server(vision_model, tmp_path, disk(tmp_path / "disk"), kv_offloading_size=0.05, **options) as server:
 
-        def post(text, url):
+        def post(text, url, **fields):
             # A connection of its own, which either server may take.
-            body = dict(model=server.model, messages=chat(text, url), max_tokens=3, temperature=0)
+            body = dict(model=server.model, messages=chat(text, url), max_tokens=3, temperature=0) | fields
             with httpx.Client(base_url=server.client.base_url, timeout=300, trust_env=False) as client:
                 reply = client.post("/v1/chat/completions", json=body)
                 end = reply.extensions["network_stream"].get_extra_info("client_addr")
@@ -145,4 +147,19 @@ def test_two_api_servers_process_each_image_once_between_them(vision_model, tmp_
         assert len(served_by) == 2
         (directory,) = map(Path, set(re.findall(r"shared in ([^\s)]+)", server.log())))
         assert len(list(directory.glob("*/blocks/*/*"))) == queries - found and not directory.stat().st_mode & 0o077
+
+        def by_id(url):
+            part = {"type": "image_url", "image_url": url and {"url": url}, "uuid": "passport"}
+            return dict(messages=[{"role": "user", "content": [part]}], cache_salt="alice", max_tokens=1)
+
+        unsalted = entries(directory)
+        assert post("", "", **by_id(urls[0])).is_success
+        wait_until(lambda: len(entries(directory) - unsalted) == 2)
+        served_by.clear()
+        wait_until(lambda: post("", "", **by_id(None)).raise_for_status() and len(served_by) == 2)
+        clear(tmp_path / "disk", "--salt", "alice")
+        wait_until(lambda: entries(directory) == unsalted)
+        refusal = server.post("/v1/chat/completions", **by_id(None))
+        assert refusal.status_code == 400
+        assert "Cache miss" in refusal.text
     wait_until(lambda: not directory.exists())

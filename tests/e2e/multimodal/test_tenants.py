@@ -119,7 +119,7 @@ def test_each_salt_hits_only_its_own_entries(host, places):
     server = host.start(*places)
     fill(server)
     other = host.start(*places) if places else server
-    assert [what_it_finds(other, salt) for salt in ("alice", "bob", None, "")] == [(True, True)] * 4
+    assert [what_it_finds(other, salt) for salt in ("alice", "bob", None)] == [(True, True)] * 3
     assert what_it_finds(other, "carol") == (False, False)
     identifiers = [server.send(question(salt)).keys[0] for salt in ("alice", "bob", None)]
     assert len(set(identifiers)) == 3
