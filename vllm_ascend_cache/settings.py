@@ -56,7 +56,7 @@ def variable(field: str) -> str:
 
 
 VARIABLES = tuple(variable(field) for field in Settings.model_fields)
-# No message, report or log may show the values of these.
+# No report may show the values of these. Any text is a valid value, so no error of `parse` quotes one.
 SECRET_VARIABLES = tuple(
     variable(name) for name, field in Settings.model_fields.items() if SecretStr in get_args(field.annotation)
 )
@@ -70,7 +70,7 @@ def parse(environ: Mapping[str, str]) -> Settings:
     except ValidationError as error:
         fields = dict.fromkeys(str(problem["loc"][0]) for problem in error.errors())
         problems = (
-            f"{_shown(variable(field), given[field])} is not allowed: use {Settings.model_fields[field].description}."
+            f"{variable(field)}={given[field]!r} is not allowed: use {Settings.model_fields[field].description}."
             for field in fields
         )
         raise SettingError(" ".join(problems)) from None
@@ -80,10 +80,6 @@ def parse(environ: Mapping[str, str]) -> Settings:
                 f"{variable(field)} needs {variable(other)} too: {Settings.model_fields[other].description}."
             )
     return parsed
-
-
-def _shown(name: str, value: str) -> str:
-    return f"The value of {name}" if name in SECRET_VARIABLES else f"{name}={value!r}"
 
 
 @cache

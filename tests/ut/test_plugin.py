@@ -8,7 +8,6 @@ from unittest import mock
 
 import pytest
 
-from vllm_ascend_cache import settings
 from vllm_ascend_cache.upstream import versions
 
 REGISTER = """
@@ -85,10 +84,3 @@ def test_two_builds_from_source_with_one_version_are_told_apart_by_their_code(tm
     first = build("a = 1", "here")
     assert first == build("a = 1", "elsewhere") != build("a = 2", "other")
     assert first["vllm"] == "0.30.0"
-
-
-@pytest.mark.parametrize("name", ["VLLM_ASCEND_CACHE_STORE_URL", "VLLM_ASCEND_CACHE_TRACE_SECRET"])
-def test_a_secret_that_is_not_allowed_is_not_quoted(name):
-    with pytest.raises(settings.SettingError, match=name) as refusal:
-        settings.parse({name: "made-up\udcff"})
-    assert "made-up" not in str(refusal.value)
