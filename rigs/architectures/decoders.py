@@ -1,5 +1,6 @@
 """Models that generate from text. Heads and rotary settings are those of published models."""
 
+import torch
 import transformers as hf
 
 from rigs.architectures.parts import DECODER, VOCAB, Tiny, create, save
@@ -32,6 +33,16 @@ def qwen3_yarn(directory):
 def qwen3_moe(directory):
     experts = dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=128, norm_topk_prob=True)
     return _decoder(directory, hf.Qwen3MoeForCausalLM, **experts)
+
+
+def ernie_moe(directory):
+    """ERNIE 4.5, whose router has a bias for each expert."""
+    experts = dict(moe_num_experts=4, moe_k=2, moe_intermediate_size=128, moe_num_shared_experts=1)
+    model = create(hf.Ernie4_5_MoeForCausalLM, hf.Ernie4_5_MoeConfig(moe_layer_start_index=1, **DECODER, **experts))
+    router = model.model.layers[1].mlp.gate
+    router.moe_statics.e_score_correction_bias.data = torch.tensor([[0.25, -0.125, 0, 0.5]])
+    router.weight.data = (0.1 * torch.randn_like(router.weight)).half().float()
+    return Tiny(save(model, directory, original_format=True))
 
 
 def llama(directory):

@@ -97,6 +97,8 @@ def paddleocr_vl(directory):
     config = hf.PaddleOCRVLConfig(vision_config=tower, text_config=text, tie_word_embeddings=False, **ids)
     renames = {"model.visual.": "visual.", "model.projector.": "mlp_AR.", "model.language_model.": "model."}
     model = save(create(hf.PaddleOCRVLForConditionalGeneration, config), directory, renames)
+    # Transformers 5.19 aligns the corners when it resizes the table of positions. Version 5.5 and vLLM do not.
+    model.model.visual.vision_model.embeddings.interpolation_align_corners = False
     tiny = _with_images(model, processor, "<|IMAGE_START|><|IMAGE_PLACEHOLDER|><|IMAGE_END|>")
     return tiny._replace(options=dict(limit_mm_per_prompt={"image": 1}))
 

@@ -25,6 +25,7 @@ PRIVATE_NAMES = (
     Private("vllm.config:ModelConfig", "_model_info", _FROM_0_30),
     Private("vllm.v1.engine.core:EngineCoreProc", "_handle_shutdown _handle_client_request _send_engine_dead"),
     Private("vllm.v1.engine.core:EngineCoreProc", "_process_input_queue"),
+    Private("vllm.v1.engine.async_llm:AsyncLLM", "_add_request"),
     Private("vllm.v1.engine.utils:CoreEngineProcManager", "_finalizer"),
     Private("vllm.entrypoints.openai.dp_supervisor:DPSupervisor", "_shutdown_children", _ONLY_0_23),
     Private("vllm.entrypoints.launchers.dp_supervisor:DPSupervisor", "_shutdown_children", _FROM_0_30),
@@ -50,7 +51,7 @@ PRIVATE_NAMES = (
     Private(
         _SCHEDULER,
         "_is_blocked_waiting_status _select_waiting_queue_for_scheduling _try_promote_blocked_waiting_request "
-        "_update_request_as_session",
+        "_update_request_as_session _try_schedule_encoder_inputs",
         _OLD,
     ),
     Private(
@@ -72,6 +73,9 @@ PRIVATE_NAMES = (
     Private("vllm.model_executor.models.siglip:SiglipEmbeddingModel", "_is_text_input", _ONLY_0_23),
     Private("vllm.model_executor.custom_op:CustomOp", "_forward_method"),
     Private("vllm.model_executor.layers.attention.rswa_attention:RSWAAttention", "_rswa_window", _FROM_0_30),
+    Private(
+        "vllm_ascend._310p.fused_moe.grouped_topk_router:AscendGroupedTopKRouter310", "_compute_routing", _FROM_0_30
+    ),
     Private("vllm_ascend.ops:rotary_embedding", "_cos _cos_sin_cache"),
     Private("vllm.lora.worker_manager:WorkerLoRAManager", "_adapter_manager _load_adapter"),
     Private("vllm.lora.model_manager:LoRAModelManager", "_last_mapping"),

@@ -64,6 +64,7 @@ FIXES = (
     Fix("scheduler.unaligned_chunk", Place.SCHEDULER, gone_in="0.30"),
     # `unaligned_chunk` goes over it, to stop its chunks at the end of a block.
     Fix("scheduler.chunk_before_media", Place.SCHEDULER, gone_in="0.30"),
+    Fix("scheduler.adjacent_media", Place.SCHEDULER, gone_in="0.35"),
     Fix("scheduler.pooling_at_full_length", Place.BUILT_SCHEDULER, gone_in="0.35"),
     Fix("scheduler.ended_while_skipped", Place.SCHEDULER, gone_in="0.30"),
     Fix("scheduler.reset_drops_tokens", Place.SCHEDULER, gone_in="0.30"),
@@ -80,12 +81,17 @@ FIXES = (
     Fix("requests.processing", Place.FRONT_END),
     Fix("requests.shapes", Place.FRONT_END),
     Fix("requests.half_cached", Place.FRONT_END),
+    Fix("requests.padded_sounds", Place.FRONT_END),
     Fix("requests.lora", Place.FRONT_END),
     Fix("requests.options", Place.FRONT_END),
     Fix("requests.video_time", Place.FRONT_END),
     Fix("requests.prompts", Place.FRONT_END),
     # It checks the places of media before `prompts` relies on them.
     Fix("requests.media", Place.FRONT_END),
+    # It changes a client's items after `media` has keyed them.
+    Fix("client_tensors.marks", Place.FRONT_END),
+    Fix("client_tensors.front_end", Place.FRONT_END),
+    Fix("client_tensors.worker", Place.ENTRY_POINT),
     # It checks types before the others rely on them, and checks the request after they have changed it.
     Fix("requests.transport", Place.FRONT_END),
     Fix("requests.media", Place.API_SERVER, function="install_in_server"),
@@ -102,6 +108,10 @@ FIXES = (
     Fix("model.sliding_window", Place.LAYERS, function="drop_unreached_windows"),
     Fix("model.ignored_attention", Place.BEFORE_LAYERS, function="remember_soft_caps"),
     Fix("model.ignored_attention", Place.LAYERS),
+    Fix("model.ignored_experts", Place.LAYERS),
+    Fix("model.expert_bias", Place.LAYERS),
+    Fix("model.paddleocr_config", Place.BEFORE_LAYERS, since="0.35"),
+    Fix("model.foreign_m_rope", Place.LAYERS, since="0.35"),
     Fix("model.text_beside_an_image", Place.LAYERS, gone_in="0.30"),
     Fix("model.vision_scale", Place.LAYERS),
     Fix("model.yarn_truncation", Place.BEFORE_LAYERS),

@@ -30,8 +30,6 @@ class Model(NamedTuple):
     lengths: tuple[int, ...] = ()
     # By line.
     refusals: dict[str, Refusal] = {}  # noqa: RUF012
-    # The lines on which its test fails, for a cause that is yet to be found. The manual says so.
-    unconfirmed_on: tuple[str, ...] = ()
     # The line on which `make test` runs it.
     quick_on: str | None = None
 
@@ -47,6 +45,7 @@ MODELS = (
     Model("Qwen3", "Qwen3ForCausalLM", decoders.qwen3),
     Model("Qwen3 with YaRN", "Qwen3ForCausalLM", decoders.qwen3_yarn),
     Model("Qwen3 MoE", "Qwen3MoeForCausalLM", decoders.qwen3_moe),
+    Model("ERNIE 4.5 MoE", "Ernie4_5_MoeForCausalLM", decoders.ernie_moe),
     Model("Llama 3", "LlamaForCausalLM", decoders.llama, quick_on="0.23"),
     Model("Mistral with a window", "MistralForCausalLM", decoders.mistral, window=decoders.WINDOW),
     Model("Phi-4-mini", "Phi3ForCausalLM", decoders.phi),
@@ -59,13 +58,7 @@ MODELS = (
     Model("Qwen3-VL", "Qwen3VLForConditionalGeneration", multimodal.qwen3_vl),
     Model("Qwen3.5, 3.6, 3.8", "Qwen3_5ForConditionalGeneration", multimodal.qwen3_5, block=HYBRID_BLOCK),
     Model("Qwen3.5, 3.6 MoE", "Qwen3_5MoeForConditionalGeneration", multimodal.qwen3_5_moe, block=HYBRID_BLOCK),
-    Model(
-        "PaddleOCR-VL",
-        "PaddleOCRVLForConditionalGeneration",
-        multimodal.paddleocr_vl,
-        refusals={"0.35": Refusal("a bug in vLLM", "`config_class` attribute that is not consistent")},
-        unconfirmed_on=("0.30",),
-    ),
+    Model("PaddleOCR-VL", "PaddleOCRVLForConditionalGeneration", multimodal.paddleocr_vl),
     Model("InternVL3.5-HF", "InternVLForConditionalGeneration", multimodal.internvl),
     Model("Qwen3-ASR", "Qwen3ASRForConditionalGeneration", multimodal.qwen3_asr),
     Model("Qwen3-Embedding", "Qwen3ForCausalLM", poolers.qwen3_embedding, "embed"),

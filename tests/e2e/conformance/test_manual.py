@@ -8,8 +8,6 @@ from vllm_ascend_cache.upstream.versions import LINES
 
 
 def outcome(model, line):
-    if line in model.unconfirmed_on:
-        return "Not confirmed"
     if line in model.refusals:
         return f"Refused: {model.refusals[line].reason}"
     return "Right, within its window" if model.window else "Right"

@@ -1,5 +1,6 @@
 """Each bug of the scheduler, with our fix and without. When a stock case fails, our fix can go."""
 
+import itertools
 import random
 from contextlib import nullcontext
 from unittest import mock
@@ -115,6 +116,39 @@ def test_chunk_before_media(stock, num_drafts):
     with hangs_if(stock):
         rig.drain(100)
     assert request.is_finished() != stock
+
+
+def with_media(rig, name, offset, gap, lengths):
+    starts = itertools.accumulate((length + gap for length in lengths), initial=offset)
+    places = list(map(PlaceholderRange, starts, lengths))
+    return rig.add(prompt(8), mm_features=[MultiModalFeatureSpec({}, "video", f"{name} {one}", one) for one in places])
+
+
+@pytest.mark.line("0.23", "0.30")
+def test_adjacent_media_hang_on_stock():
+    rig = Rig(90, stock=True, block_size=BLOCK, num_drafts=2, encoder_tokens=2 * BLOCK)
+    with_media(rig, "only", offset=3, gap=0, lengths=[BLOCK + 8] * 2)
+    with pytest.raises(TimeoutError):
+        rig.drain(100)
+
+
+@pytest.mark.parametrize("async_scheduling", [False, True])
+@pytest.mark.parametrize("layout", ["dense", "hybrid"])
+def test_adjacent_media(layout, async_scheduling):
+    """The cache is overfilled by one item at most, and ends with the size that it had."""
+    size = 2 * BLOCK
+    options = dict(encoder_tokens=size, max_num_batched_tokens=3 * BLOCK, async_scheduling=async_scheduling)
+    rig = CheckedRig(200, layout=layout, num_drafts=2, **options)
+    cache, kinds = rig.scheduler.encoder_cache_manager, [[BLOCK + 8] * 3, [size, 2, size], [BLOCK - 1, size, BLOCK]]
+    for case in itertools.product([0, 3, BLOCK - 8], [0, 1, 2], kinds):
+        requests = [with_media(rig, (number, case), *case) for number in range(3)]
+        for _ in range(200):
+            rig.step()
+            assert cache.num_freeable_slots >= -size - 2, case
+            if not rig.is_busy:
+                break
+        assert all(request.is_finished() for request in requests), case
+        assert cache.num_freeable_slots == size == cache.num_free_slots + sum(cache.freeable.values()), case
 
 
 @pytest.mark.parametrize(

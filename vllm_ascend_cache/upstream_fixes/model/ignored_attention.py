@@ -15,9 +15,9 @@ from vllm.model_executor.layers.attention import Attention
 from vllm.v1.attention.backend import AttentionType
 from vllm_ascend.attention.attention_v1 import AscendAttentionBackendImpl
 
-from vllm_ascend_cache.settings import SettingError
 from vllm_ascend_cache.upstream import compat, patches
 from vllm_ascend_cache.upstream.patches import Function
+from vllm_ascend_cache.upstream_fixes.model.refusal import refuse_if_any
 
 # An attribute of a layer's backend.
 _SOFT_CAP = "ascend_cache_soft_cap"
@@ -40,14 +40,12 @@ def _remembering(init: Function, backend: object, *args: object, **kwargs: objec
 
 
 def install(model: nn.Module, config: VllmConfig) -> None:
-    first_layers: dict[str, str] = {}
-    for name, layer in model.named_modules():
-        if isinstance(layer, Attention) and isinstance(layer.impl, AscendAttentionBackendImpl):
-            for feature in _ignored(layer, layer.impl, config.model_config):
-                first_layers.setdefault(feature, name)
-    if first_layers:
-        found = "; ".join(f"{name} asks for {feature}" for feature, name in first_layers.items())
-        raise SettingError(f"This model would answer wrongly, since vllm-ascend ignores this on the 310P: {found}.")
+    refuse_if_any(
+        (name, feature)
+        for name, layer in model.named_modules()
+        if isinstance(layer, Attention) and isinstance(layer.impl, AscendAttentionBackendImpl)
+        for feature in _ignored(layer, layer.impl, config.model_config)
+    )
 
 
 def _ignored(layer: Attention, backend: AscendAttentionBackendImpl, model: ModelConfig) -> Iterator[str]:

@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
+import transformers as hf
 from vllm.config import set_current_vllm_config
 
 from vllm_ascend_cache.upstream_fixes import table
@@ -40,6 +41,7 @@ def building(configure, monkeypatch):
     for patched in AscendAttentionBackendImpl, shared.AscendYaRNRotaryEmbedding, multimodal:
         monkeypatch.setattr(patched, "__init__", patched.__init__)
     monkeypatch.setattr(multimodal, "_compute_inv_freq", multimodal._compute_inv_freq)
+    monkeypatch.setattr(hf.PaddleOCRTextModel, "config_class", hf.PaddleOCRTextModel.config_class)
     # Upstream keeps all of this for as long as a process lives, and so for one model.
     monkeypatch.setattr(rotary_embedding, "_ROPE_DICT", {})
     for name in "_cos", "_sin", "_cos_slice", "_sin_slice", "_cos_sin_cache", "_cos_cache", "_sin_cache":

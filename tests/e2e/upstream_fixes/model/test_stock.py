@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import transformers as hf
 
 from tests.e2e.upstream_fixes.model.support import (
     PLAIN,
@@ -100,3 +101,17 @@ def test_an_encoder_gets_the_usual_scale(config):
     from vllm.model_executor.layers.attention import MMEncoderAttention
 
     assert encoder_error(MMEncoderAttention(2, 64, scale=1.0), scale=None) < 0.01
+
+
+@on_lines_of("model.paddleocr_config")
+def test_paddleocrs_text_model_names_another_configuration():
+    with pytest.raises(ValueError, match="`config_class` attribute that is not consistent"):
+        hf.AutoModel.register(hf.PaddleOCRTextConfig, hf.PaddleOCRTextModel, exist_ok=True)
+
+
+@on_lines_of("model.foreign_m_rope")
+def test_the_runner_needs_a_layer_for_m_rope(config):
+    from vllm_ascend._310p.ops.rotary_embedding import prepare_mrope_cos_sin_slices_from_runner
+
+    with pytest.raises(StopIteration):
+        prepare_mrope_cos_sin_slices_from_runner(SimpleNamespace(model=torch.nn.Module()), torch.zeros(3, 1))
