@@ -93,7 +93,7 @@ PRIVATE_NAMES = (
     ),
     Private(
         "vllm_ascend._310p.worker.v2.model_runner:NPUModelRunner310V2",
-        "_dummy_sampler_run _remove_request _validate_config",
+        "_attn_kv_copy_params _dummy_sampler_run _remove_request _validate_config",
         _NEW,
     ),
     Private(

@@ -113,6 +113,8 @@ def test_no_features_end_a_server_or_change_another_answer(build, mark, tmp_path
 
         def generate(fields):
             features = rendered["features"] | {"kwargs_data": {"image": [codec.encode_mm_kwargs_item(fields)]}}
+            # It would put the right grid back.
+            features.pop("mm_metadata", None)
             greedy = dict(temperature=0, max_tokens=3)
             body = dict(token_ids=rendered["token_ids"], features=features, sampling_params=greedy)
             return server.post("/inference/v1/generate", **body)

@@ -1,5 +1,9 @@
 """Bugs of the stock workers. When a test fails, upstream has fixed its bug, and our fix can go."""
 
+import gc
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
 from importlib import import_module
 from unittest import mock
 
@@ -8,8 +12,8 @@ import torch
 
 from rigs import harness, tiny_models
 from rigs.lookup import HIDDEN
-from rigs.tiers import EXACT, prompt
-from tests.e2e.upstream_fixes.support import STOCK, assert_ends_the_engine, on_lines_of, without
+from rigs.tiers import BLOCK, EXACT, prompt
+from tests.e2e.upstream_fixes.support import IN_PROCESS, STOCK, assert_ends_the_engine, on_lines_of, without
 
 
 @on_lines_of("worker.lora_base_tokens")
@@ -116,3 +120,27 @@ def test_two_stages_with_async_scheduling_give_other_tokens_than_one(dense_model
         with harness.engine(dense_model, tmp_path, EXACT, pipeline_parallel_size=stages, **options) as engine:
             answers.append(engine.tokens(prompts, [dict(seed=3, max_tokens=12, ignore_eos=True)] * 3))
     assert answers[0] != answers[1]
+
+
+def _bytes_freed_at_shutdown(env, model):
+    os.environ.update(env)
+    from vllm import LLM
+
+    llm = LLM(model, **harness.BASE_OPTIONS, skip_tokenizer_init=True)
+    before = torch.npu.memory_allocated()
+    llm.llm_engine.engine_core.shutdown()
+    del llm
+    gc.collect()
+    return before - torch.npu.memory_allocated()
+
+
+@pytest.mark.full
+@on_lines_of("worker.kept_kv_cache")
+@pytest.mark.parametrize("stock", [False, True], ids=["ours", "stock"])
+def test_the_kv_cache_outlives_a_shutdown(stock, dense_model):
+    env = IN_PROCESS | (STOCK if stock else {})
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
+        freed = pool.submit(_bytes_freed_at_shutdown, env, str(dense_model)).result(harness.TIMEOUT)
+    # Two layers, with keys and values of two heads of 128.
+    kv_bytes = harness.BASE_OPTIONS["num_gpu_blocks_override"] * BLOCK * 2 * 2 * 2 * 128 * 2
+    assert (freed >= kv_bytes) != stock

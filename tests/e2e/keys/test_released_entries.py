@@ -1,0 +1,70 @@
+"""What 456a1eb stored is found again if it was right, and not if a fix has changed its KV.
+
+An entry hits if its namespace and its key are equal, and tests/ut has fixtures of the format. So this compares those.
+"""
+
+import hashlib
+import struct
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from rigs import harness, media
+from rigs.architectures import decoders, multimodal
+from rigs.harness import IS_POST_RELEASE, LINE
+from rigs.tiers import disk, entries
+
+pytestmark = [pytest.mark.full, pytest.mark.skipif(IS_POST_RELEASE, reason="Each build has its own namespaces.")]
+
+TEXT = {"prompt_token_ids": [*range(20, 250), *range(250, 20, -1), *range(100, 170)]}
+PICTURE = {"prompt": media.IMAGE + "One, two. " * 53, "multi_modal_data": {"image": [media.image(0)]}}
+PROMPTS = {
+    decoders.qwen3: [TEXT, TEXT | {"cache_salt": "tenant"}],
+    multimodal.qwen3_vl: [PICTURE],
+    multimodal.qwen3_5: [PICTURE],
+    decoders.qwen3_yarn: [TEXT],
+}
+# By line and model: the start of the namespace, and a digest of the keys, of what `store` left with 456a1eb installed.
+RELEASED = {
+    ("0.23", "qwen3"): ("51f3a24a603efae0", "6500e81a3bb98c25"),
+    ("0.23", "qwen3_vl"): ("3658d8d7cea5f0af", "4b9ab1ecd9c034e7"),
+    ("0.23", "qwen3_5"): ("1191ee4456ee9cd8", "2c56c309aae5ff02"),
+    ("0.23", "qwen3_yarn"): ("1fd83403c7ed3b12", "cb8da3e66fb827aa"),
+}
+
+
+def save(build, directory):
+    """With weights that are the same on any CPU, which those that torch draws are not."""
+    options, path, rng = build(directory).options, directory / "model.safetensors", np.random.default_rng(0)
+    shapes = sorted((name, weight.shape) for name, weight in load_file(path).items())
+    weights = {name: torch.from_numpy(rng.integers(-128, 128, shape) / 1024).half() for name, shape in shapes}
+    save_file(weights, path, {"format": "pt"})
+    return options
+
+
+def store(build, directory):
+    """Returns the tokens that each prompt found cached."""
+    model, env = directory / "model", disk(directory / "disk")
+    options = save(build, model) | dict(kv_offloading_size=0.05, worker_extension_cls="", skip_mm_profiling=True)
+    with harness.engine(model, directory, env, **options) as engine:
+        outputs = [engine.generate([prompt], [dict(max_tokens=1)])[0] for prompt in PROMPTS[build]]
+    return [output.num_cached_tokens for output in outputs]
+
+
+def stored(directory):
+    headers = [path.read_bytes()[:4096] for path in entries(directory / "disk")]
+    (namespace,) = {header[24:56] for header in headers}
+    keys = sorted(header[72 : 72 + struct.unpack_from("<H", header, 12)[0]] for header in headers)
+    return namespace.hex()[:16], hashlib.sha256(b"".join(keys)).hexdigest()[:16]
+
+
+@pytest.mark.parametrize("build", PROMPTS, ids=lambda build: build.__name__)
+def test_only_a_model_whose_kv_has_changed_misses(build, tmp_path):
+    if (released := RELEASED.get((LINE, build.__name__))) is None:
+        pytest.skip("No entries of this model and line are on record.")
+    store(build, tmp_path)
+    namespace, keys = stored(tmp_path)
+    assert keys == released[1]
+    assert (namespace == released[0]) == (build is not decoders.qwen3_yarn)
