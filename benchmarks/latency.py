@@ -8,6 +8,7 @@ A variant is `limit` (a perfect cache and an idle chip), `stock`, `plugin`, or `
 Options follow it, each after a `+`:
   pool=FACTOR                     that many times the KV memory
   threshold=TOKENS, batch=TOKENS  vLLM's --long-prefill-token-threshold and --max-num-batched-tokens
+  order=arrival, step=SECONDS     the planner's VLLM_ASCEND_CACHE_PREFILL_ORDER and VLLM_ASCEND_CACHE_MAX_STEP_SECONDS
 
 The columns, with times in seconds:
   ttft, p50, p90, p99    the time to the first token: its mean and its percentiles

@@ -3,6 +3,7 @@
     simulator/run python -m benchmarks.scheduler_threshold
 
 Counts the tokens that vLLM's real scheduler has the model compute between the hit's arrival and its first token.
+Prompts go in the order of their arrival, since the planner's order would need no threshold.
 """
 
 import argparse
@@ -17,7 +18,8 @@ MODELS = {"dense": dict(), "hybrid": dict(layout="hybrid", block_size=384, num_d
 
 def tokens_waited(threshold: int, num_cold: int, model: str) -> tuple[int, int]:
     """With the number of steps that the cold prompts take."""
-    rig = Rig(2000, max_num_batched_tokens=2048, long_prefill_token_threshold=threshold, **MODELS[model])
+    limits = dict(max_num_batched_tokens=2048, long_prefill_token_threshold=threshold)
+    rig = Rig(2000, options={"prefill_order": "arrival"}, **limits, **MODELS[model])
     rig.serve([1] * HIT_TOKENS)
     cold = [rig.add([100 + index] * COLD_TOKENS) for index in range(num_cold)]
     rig.step()

@@ -1,6 +1,6 @@
 """CPU time of `schedule` and `update_from_output` for each step at 256 running requests, stock against the plugin.
 
-    simulator/run python -m benchmarks.scheduler_time [--steps N] [--layout hybrid] [--events]
+    simulator/run python -m benchmarks.scheduler_time [--steps N] [--layout hybrid] [--events] [--waiting N]
 
 The pool starts full of cached blocks, so each new block is an eviction. The two schedulers take
 turns, step by step, so that a busy machine slows both alike. Statistics are on, as in a server.
@@ -11,6 +11,7 @@ import argparse
 import gc
 import itertools
 import random
+import time
 from collections.abc import Iterator
 
 from vllm import envs
@@ -24,13 +25,13 @@ WARM_UP_STEPS = 600
 CASES = {"slots": [(10_000, 2000), (100_000, 2000)], "blocks": [(10_000, 5400)]}
 
 
-def steps(rig: Rig, num_blocks: int, mean_prompt: int) -> Iterator[None]:
+def steps(rig: Rig, num_blocks: int, mean_prompt: int, num_waiting: int) -> Iterator[None]:
     rng = random.Random(0)
     fresh = itertools.count(100)
     for _ in range(num_blocks // 100 + 1):
         rig.serve([next(fresh)] * 12_800)
     while True:
-        while len(rig.scheduler.requests) < NUM_RUNNING + 16:
+        while len(rig.scheduler.requests) < NUM_RUNNING + num_waiting:
             system_prompt = [rng.randrange(8)] * 512
             length = rng.randint(mean_prompt // 2, 3 * mean_prompt // 2)
             rig.add(system_prompt + [next(fresh)] * (length - 512), rng.randint(128, 640))
@@ -48,6 +49,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=2000)
     parser.add_argument("--layout", choices=["dense", "hybrid"], default="dense")
     parser.add_argument("--events", action="store_true")
+    parser.add_argument("--waiting", type=int, default=16, help="requests in the queue")
     arguments = parser.parse_args()
     num_steps = arguments.steps
 
@@ -55,10 +57,10 @@ def main() -> None:
     rows = [f"| Line | Blocks | Limited by | Running | {names} | Ratio |", "|---" * 7 + "|"]
     for limit, cases in CASES.items():
         for num_blocks, mean_prompt in cases:
-            limits = dict(max_num_seqs=NUM_RUNNING, max_num_batched_tokens=8192)
+            limits = dict(max_num_seqs=NUM_RUNNING, max_num_batched_tokens=8192, clock=time.monotonic)
             pair = ({}, with_events()) if arguments.events else ({"stock": True}, {})
             rigs = [Rig(num_blocks, layout=arguments.layout, **limits, **options) for options in pair]
-            turns = zip(*(steps(rig, num_blocks, mean_prompt) for rig in rigs), strict=True)
+            turns = zip(*(steps(rig, num_blocks, mean_prompt, arguments.waiting) for rig in rigs), strict=True)
             for _ in range(WARM_UP_STEPS):
                 next(turns)
             # As the engine core does after start-up.

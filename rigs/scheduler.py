@@ -8,7 +8,7 @@ import itertools
 import tempfile
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cache
 from importlib.metadata import version
 from typing import Any
@@ -29,6 +29,7 @@ from vllm.v1.structured_output import StructuredOutputManager
 
 from vllm_ascend_cache import settings
 from vllm_ascend_cache.adapters.scheduler import selection
+from vllm_ascend_cache.adapters.scheduler.planner import Planner
 from vllm_ascend_cache.upstream import compat
 
 LINE = version("vllm").rpartition(".")[0]
@@ -110,9 +111,13 @@ class Rig:
         events: dict[str, Any] | None = None,
         pooling: bool = False,
         encoder_tokens: int = 0,
+        clock: Callable[[], float] = lambda: 0.0,
         **scheduler_options: Any,
     ) -> None:
-        """`options` are our settings, `events` fields of `KVEventsConfig`, and the rest those of `SchedulerConfig`."""
+        """`options` are our settings, `events` fields of `KVEventsConfig`, and the rest those of `SchedulerConfig`.
+
+        `clock` is the planner's. By default it stands still, so that steps take no time and none is bounded.
+        """
         self.config = config = copy.copy(engine_config())
         for part in ("scheduler_config", "cache_config", "model_config"):
             setattr(config, part, copy.copy(getattr(config, part)))
@@ -148,6 +153,8 @@ class Rig:
             else:
                 self.active, self.idle = selection.configure(config)
             self.scheduler = self._build(kv_cache_config, block_size, hash_block_size, num_drafts)
+        if isinstance(planner := getattr(self.scheduler, "planner", None), Planner):
+            planner.clock = clock
         if encoder_tokens:
             self.scheduler.encoder_cache_manager = EncoderCacheManager(encoder_tokens)
             self.scheduler.max_num_encoder_input_tokens = encoder_tokens

@@ -1,5 +1,6 @@
 """vLLM's real scheduler, and the real host tier, with a clock that the model of the chip advances."""
 
+from collections.abc import Callable
 from functools import partial
 from math import inf
 from unittest import mock
@@ -21,7 +22,7 @@ class Server:
         self.now = 0.0
         self._chip = chip = chip.with_pool(variant.pool)
         self._skips_steps = skips_steps
-        self._rig = rig = _build(chip, variant)
+        self._rig = rig = _build(chip, variant, lambda: self.now)
         self._copies = rig.copies if variant.engine == "host" else None
         self._records: dict[Request, Record] = {}
         # Of the latest step: its time, what each prompt's chunk cost by cause, and whether a request found no room.
@@ -129,6 +130,8 @@ class Server:
         if num_steps <= 0:
             return
         self.now += num_steps * seconds
+        if planner := getattr(self._rig.scheduler, "planner", None):
+            planner.ranking.order.count_work(num_steps * len(running), num_steps)
         for request, record in self._records.items():
             if request.status is RequestStatus.RUNNING:
                 request.append_output_token_ids([SAMPLED_TOKEN] * num_steps)
@@ -140,9 +143,10 @@ class Server:
                 record.waits[NO_ROOM if self._lacked_room else BEHIND_OTHERS] += num_steps * seconds
 
 
-def _build(chip: Chip, variant: Variant) -> Rig:
+def _build(chip: Chip, variant: Variant, clock: Callable[[], float]) -> Rig:
     options = dict(layout=chip.layout, block_size=chip.block_size, max_num_seqs=MAX_NUM_SEQS)
     options.update(max_num_batched_tokens=variant.batch, long_prefill_token_threshold=variant.threshold)
+    options.update(clock=clock, options={"prefill_order": variant.order, "max_step_seconds": variant.step})
     if variant.engine != "host":
         return Rig(chip.num_blocks, stock=variant.engine == "stock", **options)
     num_slots = int(variant.host_gib * 2**30) // chip.block_bytes

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from vllm_ascend_cache.settings import Settings
+
 _ENGINES = ("limit", "stock", "plugin", "host")
 _DEFAULT_HOST_GIB = 64
 
@@ -14,9 +16,12 @@ class Variant(NamedTuple):
     # vLLM's --long-prefill-token-threshold and --max-num-batched-tokens.
     threshold: int = 0
     batch: int = 2048
+    # The planner's settings.
+    order: str = Settings().prefill_order
+    step: float = Settings().max_step_seconds
 
 
-_OPTIONS = {"pool": float, "threshold": int, "batch": int}
+_OPTIONS = {"pool": float, "threshold": int, "batch": int, "order": str, "step": float}
 
 
 def variant(name: str) -> Variant:

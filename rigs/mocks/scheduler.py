@@ -16,6 +16,7 @@ MOCKS.append(Mock("vllm", "envs", SimpleNamespace(VLLM_LOG_STATS_INTERVAL=10.0, 
 for _module, _name in [
     (f"{_CORE}.encoder_cache_manager", "EncoderCacheManager"),
     (f"{_CORE}.sched.output", "SchedulerOutput"),
+    (f"{_CORE}.sched.request_queue", "RequestQueue"),
     (f"{_CORE}.single_type_kv_cache_manager", "CrossAttentionManager"),
     (f"{_CORE}.single_type_kv_cache_manager", "SingleTypeKVCacheManager"),
     ("vllm.v1.metrics.stats", "PrefillStats"),
@@ -263,6 +264,7 @@ class Scheduler:
         self.block_size, self.max_model_len = BLOCK, 1000
         self.num_spec_tokens = self.num_lookahead_tokens = 0
         self.cache_config = self.connector = self.kv_events_config = None
+        self.need_mamba_block_aligned_split = False
         self.running, self.waiting, self.requests = [], [], {}
 
     def add_request(self, request):

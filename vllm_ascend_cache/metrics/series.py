@@ -62,6 +62,11 @@ SAVED_SERIES = tuple(
     Series("vllm:prefill_saved_seconds", "counter", "Prefill time that hits saved, at the measured speed.", label)
     for label in (("source", "device"), ("source", "tiers"))
 )
+WAIT_CAUSES = ("arrival", "turn", "room", "restore", "compute")
+WAIT_SERIES = tuple(
+    Series("vllm:first_token_wait_seconds", "counter", "Time before first tokens, over all requests.", ("cause", cause))
+    for cause in WAIT_CAUSES
+)
 INVALID_ROWS = Series("vllm:sampler_invalid_rows", "counter", "Rows of logits that held no token to draw.")
 
 TIER_METRICS: dict[str, tuple[Literal["counter", "gauge"], str]] = {
@@ -111,6 +116,7 @@ def tier_series(tier: str, name: str) -> Series:
 SERIES = (
     *BLOCK_SERIES,
     *SAVED_SERIES,
+    *WAIT_SERIES,
     INVALID_ROWS,
     *(tier_series(tier, name) for tier, names in TIER_METRICS_OF.items() for name in names),
     *(media_series(cache, name) for cache in ("encoder", "processor") for name in MEDIA_METRICS),

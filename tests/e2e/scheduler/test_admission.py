@@ -8,6 +8,7 @@ from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
 from vllm.v1.request import RequestStatus
 
 from tests.e2e.scheduler.support import BLOCK, CheckedRig, prompt, stats
+from vllm_ascend_cache.scheduling.order import TOKENS_PER_STEP, TOKENS_TO_WAIT_PER_TOKEN
 
 LONG = 50 * BLOCK
 MODES = {
@@ -52,13 +53,15 @@ def test_requests_that_end_within_the_reserve_are_never_preempted(mode):
 
 
 @each_mode
-def test_a_request_that_fits_the_pool_alone_always_starts(mode):
+@pytest.mark.parametrize("order", ["arrival", "work"])
+def test_a_request_that_fits_the_pool_alone_always_starts(mode, order):
     """Its prompt leaves no room for a reserve, and short requests keep arriving behind it."""
     num_blocks = 20 + {"hybrid": 9, "window": 20}.get(mode.get("layout"), 0)
-    rig = CheckedRig(num_blocks, max_model_len=40 * BLOCK, **mode)
+    rig = CheckedRig(num_blocks, max_model_len=40 * BLOCK, options={"prefill_order": order}, **mode)
     rig.add(prompt(1), 8)
     large = rig.add(prompt(19), LONG)
-    for _ in range(60):
+    steps_to_deadline = TOKENS_TO_WAIT_PER_TOKEN * large.num_tokens // TOKENS_PER_STEP if order == "work" else 0
+    for _ in range(steps_to_deadline + 60):
         if not large.num_output_tokens:
             rig.add(prompt(1), 8)
             rig.step()

@@ -17,7 +17,7 @@ _RUNNING = RequestStatus.RUNNING
 class AdmissionGate:
     """Stands in front of one KV cache manager's `allocate_slots`, and sets its `reserved_blocks`.
 
-    The scheduler stops admitting at the first refusal, so nobody overtakes a refused request, and
+    The scheduler stops admitting at the first refusal, so nobody who ranks behind a refused request passes it, and
     the reserve is waived once nothing runs. Together these rule out starvation.
     """
 

@@ -8,8 +8,8 @@ from typing import Protocol
 
 from vllm_ascend_cache.kv_offload.scheduler.host import HostBlock, HostTier
 
-# The scheduler's order: a request's priority, lowest first, and then its number in the order of arrival.
-QueueOrder = tuple[int, int]
+# A request's place in the scheduler's order. The lowest goes first.
+QueueOrder = tuple[int, ...]
 
 
 class Holder(Protocol):
@@ -42,6 +42,11 @@ class PrefetchQueue:
 
     def leave(self, holder: Holder) -> None:
         self._waiting.remove(holder)
+
+    def reorder(self, holder: Holder, order: QueueOrder) -> None:
+        if holder.order != order:
+            holder.order = order
+            self._waiting.sort(key=attrgetter("order"))
 
     def is_head(self, holder: Holder) -> bool:
         return self._waiting[0] is holder
