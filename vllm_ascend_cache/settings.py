@@ -26,6 +26,8 @@ class Settings(BaseModel):
     full_sort: bool = Field(default=False, description="0 or 1")
     # None stands for two blocks' worth, which only the scheduler can work out.
     decode_reserve: int | None = Field(default=None, ge=0, description="a whole number of tokens, 0 or more")
+    prefill_order: Literal["work", "arrival"] = Field(default="work", description="work or arrival")
+    max_step_seconds: float = Field(default=0.5, ge=0, description="a number of seconds; 0 for no limit")
     # None leaves the size of the KV cache to vllm-ascend.
     kv_margin: ByteSize | None = Field(default=None, description="a size such as 2GiB")
     retention_policy: Literal["default", "lru", "hits"] = Field(default="default", description="default, lru or hits")

@@ -126,6 +126,7 @@ class SimulatedEngine(Rig):
             "unranked device blocks": num_free - len(queue._blank) - len(queue._spare) - len(queue.policy),
             "requests": len(scheduler.requests) + len(scheduler._inflight_prefills),
             "options": len(scheduler.cache_options._options) + len(scheduler.invalidator._never_cached),
+            "ranks": len(scheduler.planner.ranking.tickets) + len(scheduler.planner.ranking._lacking),
             "checkpoints": len(scheduler.checkpoints.positions),
             "suspended requests": self.tiers.metrics.values["suspended_requests"],
             "request states": len(self.side.states) + len(self.side._offers) + len(self.side._behind_loads),

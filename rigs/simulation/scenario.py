@@ -2,12 +2,14 @@
 
 import itertools
 import random
-from collections import Counter
+from collections import Counter, defaultdict
+from functools import partial
 
 from vllm.v1.request import RequestStatus
 
 from rigs.events import UNPUBLISHED
 from rigs.simulation.checkpoints import CheckpointWatch
+from rigs.simulation.deadlines import DeadlineWatch
 from rigs.simulation.engine import BLOCK, TIMEOUT, SimulatedEngine
 from rigs.simulation.events import EventWatch
 from rigs.simulation.inputs import ENCODER_TOKENS, Inputs
@@ -54,6 +56,8 @@ class Scenario:
         self._available = {}
         self._owners = {}
         self._checkpoints = CheckpointWatch(self.counts)
+        self._deadlines = defaultdict(DeadlineWatch)
+        self._max_step_seconds = (0, 0.02)[seed // 3 % 2]
         self._event_watches = {}
         self._weights_of = {}
         self._weight_numbers = itertools.count(1)
@@ -94,7 +98,9 @@ class Scenario:
                 rng=self.rng,
                 role=role,
                 max_model_len=MAX_BLOCKS * BLOCK,
-                options={"decode_reserve": setup.decode_reserve, "event_format": self.event_format},
+                options={"decode_reserve": setup.decode_reserve, "event_format": self.event_format}
+                | {"max_step_seconds": self._max_step_seconds},
+                clock=partial(next, itertools.count(0, 0.01)),
                 events=self.event_format and UNPUBLISHED,
                 **{name: getattr(setup, name) for name in names},
                 **self.inputs.engine_options,
@@ -118,7 +124,9 @@ class Scenario:
             self._disturb(rng.choice(self.engines))
             for engine in self.engines:
                 num_delivered = engine.num_delivered
+                self._deadlines[engine].before_step(engine.scheduler)
                 batch = engine.step(rng.uniform(0.001, 0.03))
+                self._deadlines[engine].after_step(engine.scheduler, batch)
                 self.history.append((self.runtime.now(), batch and list(batch.num_scheduled_tokens.items())))
                 if not self._live or (batch and batch.total_num_scheduled_tokens):
                     moved_at = self.runtime.now()

@@ -58,6 +58,7 @@ PRIVATE_NAMES = (
         _SCHEDULER, "_handle_blocked_waiting_request _kv_transfer_req_ids _set_kv_fetch_stage _unreserve_parked", _NEW
     ),
     Private("vllm_ascend.patch.platform.patch_balance_schedule:BalanceScheduler", "_disable_preemption", _ONLY_0_23),
+    Private("vllm_ascend.patch.platform.patch_balance_schedule:BalanceScheduler", "_balance_enabled"),
     Private("vllm.v1.core.block_pool:BlockPool", "_maybe_evict_cached_block"),
     Private("vllm.distributed.kv_events:ZmqEventPublisher", "_buffer _endpoint _pub"),
     Private("vllm.v1.core:kv_cache_utils", "_gen_mm_extra_hash_keys"),

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from vllm.config import CacheConfig, ModelConfig
     from vllm.lora.request import LoRARequest
     from vllm.v1.core.kv_cache_manager import KVCacheManager
+    from vllm.v1.core.sched.request_queue import RequestQueue
     from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.core.single_type_kv_cache_manager import SingleTypeKVCacheManager
     from vllm.v1.kv_cache_interface import KVCacheGroup
@@ -94,6 +95,42 @@ def is_tensorized(adapter: LoRARequest) -> bool:
 def num_request_slots(scheduler: Scheduler) -> int:
     """0.35 can run fewer requests than it has rows for."""
     return scheduler.max_num_running_reqs if is_before("0.35") else scheduler.max_num_active_reqs
+
+
+def has_an_order_of_its_own(scheduler: Scheduler) -> bool:
+    """Whether an option of vLLM or vllm-ascend has chosen another loop, or another order of admission."""
+    # Only some of the scheduler classes have each of these.
+    switches = ("_balance_enabled", "_disable_preemption", "cache_aware_window")
+    return scheduler.scheduler_config.scheduler_cls is not None or any(map(vars(scheduler).get, switches))
+
+
+def replace_waiting_queue(scheduler: Scheduler, queue: RequestQueue) -> None:
+    from vllm.v1.core.sched import request_queue
+
+    if not is_before("0.35") and scheduler.queued_workload_tally is not None:
+        queue = request_queue.TalliedRequestQueue(queue, scheduler.queued_workload_tally)
+    patches.replace(scheduler, "waiting", queue)
+
+
+def waiting_with_blocks(scheduler: Scheduler) -> list[Request]:
+    """The requests whose KV is being loaded or has been, and the streamed ones between two parts."""
+    queue = scheduler.skipped_waiting if is_before("0.35") else scheduler.kv_holding_waiting  # type: ignore[attr-defined]
+    return [request for request in queue if request.num_computed_tokens] if queue else []
+
+
+def requeue_skipped(scheduler: Scheduler) -> None:
+    """Before 0.35, requests that were passed over go first. From then on, only those that hold blocks do."""
+    if is_before("0.35") and (skipped := scheduler.skipped_waiting):  # type: ignore[attr-defined]
+        requests = [request for request in skipped if not request.num_computed_tokens]
+        skipped.remove_requests(requests)
+        scheduler.waiting.prepend_requests(requests)
+
+
+def longest_hit(request: Request) -> int:
+    """The most tokens that it may take from the device's prefix cache."""
+    if is_before("0.35"):
+        return 0 if request.skip_reading_prefix_cache else request.num_tokens - 1  # type: ignore[attr-defined]
+    return request.get_max_cache_hit_length()
 
 
 def collects_stats(scheduler: Scheduler) -> bool:

@@ -15,6 +15,7 @@ CONNECTOR = "AscendCacheConnector"
 # Attributes of the observability config, which is pickled to every process and is part of no cache's hash.
 _WEIGHT_VERSIONS = "ascend_cache_weight_versions"
 _KV_REPAIRS = "ascend_cache_kv_repairs"
+_IS_OFFLINE = "ascend_cache_is_offline"
 
 
 def has_our_connector(config: VllmConfig) -> bool:
@@ -29,6 +30,15 @@ def connector_options(config: VllmConfig) -> dict[str, Any]:
 
 def is_prefill_instance(config: VllmConfig) -> bool:
     return config.kv_transfer_config is not None and config.kv_transfer_config.kv_role == "kv_producer"
+
+
+def mark_offline(config: VllmConfig) -> None:
+    setattr(config.observability_config, _IS_OFFLINE, True)
+
+
+def is_offline(config: VllmConfig) -> bool:
+    """Whether a program drives the engine. It wants the same text in every run, and nobody reads along."""
+    return hasattr(config.observability_config, _IS_OFFLINE)
 
 
 def hiding_our_connector(config: VllmConfig) -> AbstractContextManager[None]:

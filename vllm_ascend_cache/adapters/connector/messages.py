@@ -38,6 +38,8 @@ class StepCopies(KVConnectorMetadata):
     loads: dict[int, tuple[str, list[Pair]]] = field(default_factory=dict)
     # The jobs whose device blocks this step may overwrite.
     to_finish_first: set[int] = field(default_factory=set)
+    # The jobs that must end with this step, however long they take.
+    to_finish_last: set[int] = field(default_factory=set)
 
 
 @dataclass

@@ -41,6 +41,8 @@ class SchedulerSide:
         self._pool, self._layout, self._events = pool, self.tiers.layout, events
         self._arrivals = itertools.count()
         self._has_priorities = config.scheduler_config.policy == "priority"
+        # Otherwise the speed of the copies would decide which requests share a step.
+        self._awaits_copies = our_config.is_offline(config) and not self.tiers.secondary
         self._speculates = config.speculative_config is not None
         self._stores_answers = not our_config.connector_options(config).get("offload_prompt_only")
         # A request waits while another's load brings the same blocks, and then hits them on the device.
@@ -119,6 +121,8 @@ class SchedulerSide:
     def copies_for(self, step: SchedulerOutput) -> StepCopies:
         """The blocks that this step fills are offered now, and so are copied when the next one starts."""
         copies, block_size = self.jobs.take(), self._layout.block_size
+        if self._awaits_copies:
+            copies.to_finish_last = {*copies.stores, *copies.loads}
         for request_id, num_tokens in step.num_scheduled_tokens.items():
             offers = self._offers[request_id]
             if (num_blocks := (offers.request.num_computed_tokens + num_tokens) // block_size) > offers.num_offered:

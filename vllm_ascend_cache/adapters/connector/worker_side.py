@@ -37,6 +37,7 @@ class WorkerSide:
         self._metrics, self._num_ranks = copy_metrics, num_ranks
         self._request_of_load: dict[int, str] = {}
         self._finished: Counter[int] = Counter()
+        self._to_finish_last: set[int] = set()
 
     @classmethod
     def create(cls, config: VllmConfig, kv_cache_config: KVCacheConfig, kv_caches: KVCaches) -> "WorkerSide":
@@ -68,9 +69,11 @@ class WorkerSide:
             self._request_of_load[job_id] = request_id
             self.transfers.load(job_id, pairs)
         self.transfers.advance_loads()
+        self._to_finish_last = copies.to_finish_last
 
     def take_loaded_requests(self) -> set[str]:
         """The ids of those whose loads have ended. Call before `take_finished_jobs`."""
+        self.transfers.wait(self._to_finish_last)
         loaded = set()
         for job_id, is_store, num_bytes, seconds in self.transfers.take_finished():
             self._finished[job_id] += 1

@@ -11,7 +11,7 @@ from vllm.v1.request import Request
 from vllm_ascend_cache.adapters.keys import keyed_options, lora_files, model_files, salts
 from vllm_ascend_cache.adapters.keys.lora_files import AdapterFiles
 from vllm_ascend_cache.common.weight_versions import WeightVersions
-from vllm_ascend_cache.upstream import compat
+from vllm_ascend_cache.upstream import compat, our_config
 
 _NUM_HASHING_THREADS = 4
 
@@ -30,6 +30,8 @@ class LoRAKeys:
         self._versions, self._keep_off_tiers, self._stop_caching = versions, keep_off_tiers, stop_caching
         self._config = lora = config.lora_config
         self._options = keyed_options.unusual_for_adapters(lora, config.model_config) if lora else {}
+        # Otherwise the speed of a thread would decide which requests share a step.
+        self._awaits_hashes = our_config.is_offline(config)
         self._fingerprints = model_files.fingerprints()
         self._threads = ThreadPoolExecutor(_NUM_HASHING_THREADS, "lora-hash")
         self._hashing: dict[Request, tuple[LoRARequest, Future[AdapterFiles]]] = {}
@@ -48,7 +50,7 @@ class LoRAKeys:
     def refresh(self) -> None:
         self._find_replaced_adapters()
         for request, (adapter, files) in list(self._hashing.items()):
-            if files.done():
+            if files.done() or self._awaits_hashes:
                 del self._hashing[request]
                 self._salt(request, adapter, AdapterFiles(None, None) if files.exception() else files.result())
 

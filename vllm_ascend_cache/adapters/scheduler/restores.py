@@ -15,6 +15,7 @@ from vllm_ascend_cache.common.log import logger
 from vllm_ascend_cache.kv_offload.scheduler.prefetch_queue import QueueOrder
 from vllm_ascend_cache.kv_offload.scheduler.request_state import RequestTierState
 from vllm_ascend_cache.request_options import RequestOptions
+from vllm_ascend_cache.scheduling.order import PREEMPTIONS_FOR_RIGHT_OF_WAY
 from vllm_ascend_cache.storage.erasures import Erasures
 from vllm_ascend_cache.upstream import compat
 
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
 
 # A refusal can be due to the step itself, or to one that is still in flight.
 _STEPS_FOR_A_STALL = 3
-_PREEMPTIONS_FOR_RIGHT_OF_WAY = 2
 
 
 class NoRestores:
@@ -138,7 +138,7 @@ class Restores(NoRestores):
             self._end_stall(refused)
 
     def preempted(self, request: Request) -> None:
-        if request.num_preemptions >= _PREEMPTIONS_FOR_RIGHT_OF_WAY:
+        if request.num_preemptions >= PREEMPTIONS_FOR_RIGHT_OF_WAY:
             self._have_right_of_way.append(request)
 
     def abandon_all(self) -> None:

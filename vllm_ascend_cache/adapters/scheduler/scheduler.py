@@ -15,8 +15,10 @@ from vllm_ascend_cache.adapters.keys.request_keys import RequestKeys
 from vllm_ascend_cache.adapters.multimodal.outputs import EncoderOutputs
 from vllm_ascend_cache.adapters.scheduler.cache_options import CacheOptions
 from vllm_ascend_cache.adapters.scheduler.checkpoints import Checkpoints
+from vllm_ascend_cache.adapters.scheduler.chunks import Chunks
 from vllm_ascend_cache.adapters.scheduler.gate import AdmissionGate
 from vllm_ascend_cache.adapters.scheduler.invalidation import Invalidator
+from vllm_ascend_cache.adapters.scheduler.planner import Planner
 from vllm_ascend_cache.adapters.scheduler.restores import NoRestores, Restores
 from vllm_ascend_cache.adapters.scheduler.retention import RetentionQueue
 from vllm_ascend_cache.adapters.scheduler.stats import BlockMetrics
@@ -53,6 +55,16 @@ class AscendCacheScheduler(SchedulerMixin):
         self.encoder_outputs = EncoderOutputs(self)
         self.keys = RequestKeys(config, self._keep_off_tiers, self._stop_caching)
         self.checkpoints = Checkpoints(self, self.retention_queue, self.restores, self.cache_options)
+        self.chunks = Chunks(self, self._aligned_chunk)
+        self.planner = Planner.take_over(
+            self,
+            self.chunks,
+            self.admission_gate,
+            self.restores,
+            self.cache_options,
+            self.keys.lora.is_hashing,
+            options,
+        )
         self.metrics = BlockMetrics(self, self.admission_gate, self.retention_queue)
         self.trace = RequestTrace(self, options)
         self._is_scheduling = False
@@ -75,6 +87,7 @@ class AscendCacheScheduler(SchedulerMixin):
                 self.invalidator.never_cache(request)
         else:
             self.encoder_outputs.add_input(request)
+        self.planner.add(request)
         super().add_request(request)
 
     @override
@@ -85,11 +98,13 @@ class AscendCacheScheduler(SchedulerMixin):
         self.keys.lora.refresh()
         self.encoder_outputs.before_step()
         self.admission_gate.before_step()
+        self.planner.before_step()
         self._is_scheduling = True
         step = super().schedule(*args, **kwargs)
         self._is_scheduling = False
         self.admission_gate.after_step()
         self.encoder_outputs.after_step(step)
+        self.planner.after_step(step)
         self.restores.after_step(self.admission_gate.refused)
         if self.metrics.saved_time:
             self.metrics.saved_time.step_starts(step)
@@ -101,6 +116,7 @@ class AscendCacheScheduler(SchedulerMixin):
     ) -> dict[int, EngineCoreOutputs]:
         if self.metrics.saved_time:
             self.metrics.saved_time.step_ends(scheduler_output)
+        self.planner.step_ends(scheduler_output)
         return super().update_from_output(scheduler_output, model_runner_output)
 
     @override
@@ -141,6 +157,9 @@ class AscendCacheScheduler(SchedulerMixin):
         is_decoding = request.num_computed_tokens >= max(request.num_prompt_tokens, request.num_tokens - 1)
         if is_decoding and not request.num_preemptions:
             return num_new_tokens
+        return self.chunks.length(request, num_new_tokens, *num_hit_tokens)
+
+    def _aligned_chunk(self, request: Request, num_new_tokens: int, *num_hit_tokens: int) -> int:
         num_new_tokens = super()._mamba_block_aligned_split(request, num_new_tokens, *num_hit_tokens)
         return self.checkpoints.cut(request, request.num_computed_tokens + sum(num_hit_tokens), num_new_tokens)
 
@@ -154,6 +173,7 @@ class AscendCacheScheduler(SchedulerMixin):
         super()._preempt_request(request, *args, **kwargs)
         self.invalidator.blocks_freed(request)
         self.restores.preempted(request)
+        self.planner.preempted(request)
 
     @override
     def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
@@ -163,6 +183,7 @@ class AscendCacheScheduler(SchedulerMixin):
             self.retention_queue.prioritize(request, options.priority, options.ttl)
         self.trace.write(request)
         freed = super()._free_request(request, *args, **kwargs)
+        self.planner.remove(request)
         self.cache_options.remove(request)
         self.encoder_outputs.remove(request)
         self.checkpoints.remove(request)
@@ -197,7 +218,7 @@ class AscendCacheScheduler(SchedulerMixin):
             return super()._handle_blocked_waiting_request(request) and not self._is_parked(request)
 
     def _is_parked(self, request: Request) -> bool:
-        return self.keys.lora.is_hashing(request) or self.restores.is_parked(request)
+        return self.planner.is_parked(request, self.keys.lora.is_hashing(request) or self.restores.is_parked(request))
 
     def _follow_weights(self) -> None:
         if not self.keys.has_new_weights:

@@ -111,6 +111,11 @@ class RequestTierState:
             self._on_device = on_device
             self._use(list(filter(None, map(self._host.get, self._tiers.layout.keys_of(on_device)))))
 
+    def reorder(self, order: QueueOrder) -> None:
+        self.order = order
+        if self._prefetch:
+            self._tiers.prefetches.queue.reorder(self._prefetch, order)
+
     def disable(self) -> None:
         """Its hashes do not name its KV, so it restores and stores nothing more."""
         self._is_disabled, self._generation = True, None
