@@ -4,7 +4,7 @@ Lines: all.
 """
 
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from cachetools import LRUCache
@@ -63,7 +63,7 @@ def _trial_of(engine: Engine, request: EngineCoreRequest) -> list[bytes] | None:
         return None
     trial = Trial(request.prompt_token_ids or [], request.mm_features or [], to_encode)
     try:
-        return list(map(bytes, MsgpackEncoder().encode(trial)))
+        return [bytes(cast(memoryview, frame)) for frame in MsgpackEncoder().encode(trial)]
     except Exception as error:
         raise _refusal(request, f"cannot be sent to the engine: {error!s:.300}") from None
 

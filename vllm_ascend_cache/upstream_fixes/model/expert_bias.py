@@ -6,6 +6,7 @@ experts by their best one, where such a model means the sum of the best two.
 Lines: all.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from vllm.config import VllmConfig
 
 from vllm_ascend_cache.upstream import compat, our_config, patches
 
-_SCORES = {
+_SCORES: dict[str, Callable[[Tensor], Tensor]] = {
     "softmax": partial(torch.softmax, dim=-1),
     "sigmoid": torch.sigmoid,
     "sqrtsoftplus": lambda logits: nn.functional.softplus(logits).sqrt(),
