@@ -40,6 +40,12 @@ SLOW: list[tuple[str, Callable[[], object]]] = [
     ("copy_", lambda: floats().long()),
     ("floor_divide", lambda: indices(5) // 2),
     ("div", lambda: indices(5).div(2, rounding_mode="floor")),
+    ("floor_divide", lambda: indices(5).int() // 2),
+    ("div", lambda: indices(5).int().div(2, rounding_mode="floor")),
+    ("gt", lambda: floats().half() > -65000.0),
+    ("gt", lambda: floats().float() > 0.1),
+    ("sum", lambda: indices(5).int().sum(dtype=torch.int32)),
+    ("bitwise_and", lambda: indices(5).byte() & 1),
     ("remainder", lambda: indices(5) % 2),
     ("constant_pad_nd", lambda: torch.nn.functional.pad(indices(5), (0, 1))),
     ("amax", lambda: indices(5).amax()),
@@ -126,7 +132,9 @@ def test_the_trusted_forms_are_allowed() -> None:
     assert floats().sort().values.cumsum(0).tolist() == [1, 3, 6]
     assert indices(1, 2).int().cumsum(0, dtype=torch.int32).tolist() == [1, 3]
     assert torch.where(floats() > 1, floats(), 0.0).tolist() == [3, 0, 2]
-    assert (indices(5).int() // 2).float().item() == 2
+    assert (indices(5).int() // indices(2).int()).float().item() == 2
+    assert (floats().half() > -64992.0).all()
+    assert not (floats().half() <= -65000.0).any()
     assert zeros(2, 48_000).gather(1, zeros(2, 1000).int()).shape == (2, 1000)
     assert zeros(3, 16).scatter_(1, zeros(3, 1).int(), 1.0).sum().item() == 3
     assert torch.rand(3).topk(2).values.shape == (2,)

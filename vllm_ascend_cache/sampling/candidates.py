@@ -13,7 +13,7 @@ import torch
 from vllm_ascend_cache.sampling import cutoff
 from vllm_ascend_cache.sampling.race import Drawn, VocabPartition, winner
 from vllm_ascend_cache.sampling.rows import Row
-from vllm_ascend_cache.sampling.selection import WIDTHS, at_least, descending, narrow, pick
+from vllm_ascend_cache.sampling.selection import WIDTHS, at_least, descending, divided, narrow, pick
 from vllm_ascend_cache.sampling.transfer import ramp, upload_floats
 
 # Adding up each group's candidates takes `depth` numbers for each group. With more, whole rows are as cheap.
@@ -69,7 +69,7 @@ def _candidates(padded: torch.Tensor, depth: int, partition: VocabPartition) -> 
     width = min((one for one in WIDTHS if one <= partition.width), key=lambda one: padded.shape[1] // one + depth * one)
     members, chosen = narrow(padded, depth, width)
     values, order = descending(members)
-    groups = chosen.unsqueeze(2).expand(-1, -1, width) // (partition.width // width)
+    groups = divided(chosen.unsqueeze(2).expand(-1, -1, width), partition.width // width)
     return values[:, :depth], groups.flatten(1).gather(1, order[:, :depth].clamp(0, depth * width - 1))
 
 

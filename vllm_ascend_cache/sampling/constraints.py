@@ -37,7 +37,8 @@ def apply(logits: torch.Tensor, masks: Sequence[torch.Tensor], masked_below: flo
     """A mask gives way in a row where it would leave no token."""
     for mask in masks:
         narrowed = logits.masked_fill(mask, -math.inf)
-        logits = torch.where(narrowed.amax(1, keepdim=True) > masked_below, narrowed, logits)
+        # On a card, `>` would compare in float64, on the AICPU.
+        logits = torch.where(narrowed.amax(1, keepdim=True) <= masked_below, logits, narrowed)
     return logits
 
 

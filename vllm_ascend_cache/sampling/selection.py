@@ -39,6 +39,11 @@ def _checked(order: torch.Tensor, count: int) -> torch.Tensor:
     return order[:, :count].int().clamp_(0, order.shape[1] - 1)
 
 
+def divided(indices: torch.Tensor, divisor: int) -> torch.Tensor:
+    """Rounded down. A Python int would make the division an int64 one, on the AICPU."""
+    return indices // constant((divisor,), np.int32, indices.device)
+
+
 def pick(values: torch.Tensor, indices: torch.Tensor, width: int = 1) -> torch.Tensor:
     """Those groups of `width` from each row. `gather` would transpose the input, or leave the AI Core."""
     rows, length = values.shape
@@ -67,7 +72,7 @@ def best_indices(values: torch.Tensor, count: int) -> torch.Tensor:
         rounds.append((width, chosen))
     indices = _checked(descending(values)[1], count)
     for width, chosen in reversed(rounds):
-        places = indices // width
+        places = divided(indices, width)
         indices.add_(chosen.gather(1, places).sub_(places), alpha=width)
     return indices
 

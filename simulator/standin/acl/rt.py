@@ -94,8 +94,13 @@ def _copy(dst: int, dest_max: int, src: int, count: int, kind: int, stream: int 
 
 
 @_needs_context
-def memcpy(dst: int, dest_max: int, src: int, count: int, kind: int, /) -> int:
+def _blocking_copy(dst: int, dest_max: int, src: int, count: int, kind: int, /) -> int:
     return _copy(dst, dest_max, src, count, kind, None)
+
+
+def memcpy(dst: int, dest_max: int, src: int, count: int, kind: int, /) -> int:
+    _device.count_bytes_with_gil(count)
+    return _blocking_copy(dst, dest_max, src, count, kind)
 
 
 @_needs_context

@@ -11,6 +11,16 @@ from torch import Tensor
 from ._host import computed, on_host, spans, stored, wide_dtype
 
 
+# An operator's workspace holds the float32 scores of this many queries. A card's formula is not known.
+_QUERIES_AT_ONCE = 512
+
+
+def _take_workspace(query: Tensor, num_heads: int, context_lens: Tensor) -> None:
+    """As in torch_npu, it comes from PyTorch's allocator, and is free again once the operator is launched."""
+    num_scores = min(len(query), _QUERIES_AT_ONCE) * max(context_lens.tolist(), default=0)
+    torch.empty(num_heads * num_scores, dtype=torch.float32, device="npu")
+
+
 def _attend(
     query: Tensor,
     key: Tensor,
@@ -67,6 +77,7 @@ def _npu_flash_attention_v3(
     """Whole prompts. The mask is a 2048 x 2048 NZ tile, either causal or all zeros."""
     assert mask_type == 3 and mask.shape == (1, 128, 2048, 16)
     causal = bool(mask[0, 0, 0, 1])
+    _take_workspace(query, num_heads, seq_len)
     for s in spans(seq_len):
         _attend(query[s], key[s], value[s], causal, scale_value, num_heads, num_kv_heads, out[s])
 
@@ -85,6 +96,7 @@ def _npu_flash_attention_unpad_v2(
     out: Tensor,
 ) -> None:
     """Vision encoders: no mask."""
+    _take_workspace(query, num_heads, seq_len)
     for s in spans(seq_len):
         _attend(query[s], key[s], value[s], False, scale_value, num_heads, num_kv_heads, out[s])
 
@@ -102,6 +114,7 @@ def _npu_paged_attention(
     out: Tensor,
 ) -> None:
     """One new token for each request."""
+    _take_workspace(query, num_heads, context_lens)
     for i, length in enumerate(context_lens.tolist()):
         key, value = (_cached(cache, block_table[i], length) for cache in (key_cache, value_cache))
         _attend(query[i : i + 1], key, value, False, scale_value, num_heads, num_kv_heads, out[i : i + 1])
@@ -125,6 +138,7 @@ def _npu_paged_attention_splitfuse_v2(
 ) -> None:
     """Any number of new tokens for each request. The mask is a causal 2048 x 2048 tile."""
     assert mask_type == 5 and mask.shape == (2048, 2048)
+    _take_workspace(query, num_heads, context_lens)
     for s, block_ids, length in zip(spans(seq_len), block_table, context_lens.tolist(), strict=False):
         key, value = (_cached(cache, block_ids, length) for cache in (key_cache, value_cache))
         _attend(query[s], key, value, True, scale_value, num_heads, num_kv_heads, out[s])

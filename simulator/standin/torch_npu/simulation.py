@@ -22,6 +22,7 @@ class _Totals(NamedTuple):
     bytes_to_host: int
     nz_conversions: int
     device_bytes: int
+    bytes_with_gil: int
 
 
 def _totals() -> _Totals:
@@ -68,6 +69,11 @@ class Counts:
     def device_bytes(self) -> int:
         """Device memory that PyTorch's operators read and wrote."""
         return self._counted.device_bytes
+
+    @property
+    def bytes_with_gil(self) -> int:
+        """Raw copies that would have stopped the process's other threads."""
+        return self._counted.bytes_with_gil
 
     def __repr__(self) -> str:
         return "Counts" + repr(self._counted).removeprefix(_Totals.__name__)

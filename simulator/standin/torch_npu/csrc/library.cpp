@@ -7,6 +7,7 @@
 
 #include <torch/library.h>
 
+#include "ascendcl.h"
 #include "graphs.h"
 
 namespace standin {
@@ -81,9 +82,10 @@ TORCH_LIBRARY(npu_standin, m) {
   m.def("end_replay", [] { graph_mode = GraphMode::kNone; });
 
   m.def("count_nz_conversion", [] { ++counters.nz_conversions; });
+  m.def("count_bytes_with_gil", [](int64_t count) { counters.bytes_with_gil += count; });
   m.def("totals", [] {
     return std::vector<int64_t>{counters.synchronisations, counters.bytes_to_device, counters.bytes_to_host,
-                                counters.nz_conversions, counters.device_bytes};
+                                counters.nz_conversions, counters.device_bytes, counters.bytes_with_gil};
   });
   m.def("launches", [] {
     c10::Dict<std::string, int64_t> launches;
