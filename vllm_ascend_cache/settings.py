@@ -28,7 +28,7 @@ class Settings(BaseModel):
     decode_reserve: int | None = Field(default=None, ge=0, description="a whole number of tokens, 0 or more")
     prefill_order: Literal["work", "arrival"] = Field(default="work", description="work or arrival")
     max_step_seconds: float = Field(default=0.5, ge=0, description="a number of seconds; 0 for no limit")
-    # None leaves the size of the KV cache to vllm-ascend.
+    # None means the worst step again, and at least 2 GiB.
     kv_margin: ByteSize | None = Field(default=None, description="a size such as 2GiB")
     retention_policy: Literal["default", "lru", "hits"] = Field(default="default", description="default, lru or hits")
     max_priority: int = Field(default=100, ge=0, le=100, description="a whole number from 0 to 100")

@@ -77,10 +77,6 @@ class AscendSampler310(torch.nn.Module):
     def forward(self, logits, sampling_metadata):
         raise AssertionError("The stock sampler must not draw.")
 
-    @staticmethod
-    def gather_logprobs(logprobs, num_logprobs, token_ids):
-        raise AssertionError("The stock sampler must not gather.")
-
 
 # The V2 model runner's.
 

@@ -71,6 +71,7 @@ class Request:
     num_output_placeholders: int = 0
     num_preemptions: int = 0
     mm_features: tuple = ()
+    cache_salt: str | None = None
 
     @property
     def num_prompt_tokens(self):

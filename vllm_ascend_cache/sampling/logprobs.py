@@ -11,8 +11,10 @@ from vllm_ascend_cache.sampling.rows import Row
 from vllm_ascend_cache.sampling.selection import LOWEST, at_least, best_indices, pick
 from vllm_ascend_cache.sampling.transfer import upload
 
-# Prompt logprobs come a thousand rows at a time, and vLLM sets no memory aside for them.
-_MAX_ROWS = 128
+# For prompt logprobs, the model gives the logits of this many rows at a time, as vLLM 0.35 has it.
+LOGITS_ROWS = 1024
+# And this many of them are in float32 at a time.
+SCORED_ROWS = 128
 
 
 class Logprobs(NamedTuple):
@@ -51,7 +53,7 @@ def sample_logprobs(values: torch.Tensor, tokens: torch.Tensor, rows: Sequence[R
 def prompt_logprobs(logits: torch.Tensor, tokens: torch.Tensor, count: int, mode: str) -> Logprobs:
     """Each row's given token and its `count` best, for any number of rows."""
     parts = []
-    for some_logits, some_tokens in zip(logits.split(_MAX_ROWS), tokens.split(_MAX_ROWS), strict=True):
+    for some_logits, some_tokens in zip(logits.split(SCORED_ROWS), tokens.split(SCORED_ROWS), strict=True):
         values = as_values(some_logits, mode)
         # Placeholders for images may lie outside the vocabulary.
         parts.append(_report(values, some_tokens.clamp(0, values.shape[1] - 1), _best(values, count)))

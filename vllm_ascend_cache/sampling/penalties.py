@@ -28,10 +28,6 @@ class TokenCounts:
     def __len__(self) -> int:
         return len(self._places)
 
-    @staticmethod
-    def num_bytes(num_rows: int, vocab: int) -> int:
-        return num_rows * vocab * torch.float32.itemsize
-
     def forget(self, request: Hashable) -> None:
         self._places.pop(request, None)
         if not self._places:

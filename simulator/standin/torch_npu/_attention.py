@@ -10,7 +10,6 @@ from torch import Tensor
 
 from ._host import computed, on_host, spans, stored, wide_dtype
 
-
 # An operator's workspace holds the float32 scores of this many queries. A card's formula is not known.
 _QUERIES_AT_ONCE = 512
 

@@ -1,20 +1,15 @@
 """Sizes the KV cache. The stock 310P worker gives it half of the memory that is left, whatever the flags say."""
 
-from collections.abc import Callable
 from importlib import import_module
-from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
-import torch
 from typing_extensions import override
 
 from vllm_ascend_cache import settings
 from vllm_ascend_cache.common.log import logger
 from vllm_ascend_cache.common.sizes import gib
-from vllm_ascend_cache.sampling.core import SamplerCore
-from vllm_ascend_cache.sampling.penalties import TokenCounts
-from vllm_ascend_cache.sampling.rows import Options, Row
 from vllm_ascend_cache.scheduling import kv_budget
+from vllm_ascend_cache.scheduling.kv_budget import Memory, Step
 from vllm_ascend_cache.upstream import compat
 
 if TYPE_CHECKING:
@@ -27,32 +22,24 @@ _COPIES_IN_A_CONVERSION = 2
 
 
 class SizingWorker(_Worker):
-    _step_bytes = 0
+    # None if the plugin has no part in the size.
+    _step: Step | None = None
+    _kv_bytes = 0
 
     @override
     def determine_available_memory(self) -> int:
         halved = super().determine_available_memory()
-        self._step_bytes = self.peak_activation_memory
-        asked, margin = self.cache_config.kv_cache_memory_bytes, settings.current().kv_margin
+        if self.cache_config.num_gpu_blocks_override is not None:
+            return halved
+        self._step = Step(forward=self.peak_activation_memory)
         # From 0.30 on, the worker shrinks its budget where groups of layers cannot share their tensors.
         scale = 1 if compat.is_before("0.30") else self._scale_kv_cache_memory_for_multi_group(1 << 40) / (1 << 40)
-        # The penalties' token counts stay on the device from step to step.
-        counts = TokenCounts.num_bytes(self._max_rows(), self.model_config.get_vocab_size())
-        if asked is None and margin is None:
-            self._step_bytes += counts
-            self.available_kv_cache_memory_bytes = int(halved - scale * counts / 2)
-            return self.available_kv_cache_memory_bytes
-
-        # Stock's profile has the largest batch, but neither attention nor the sampler.
-        unprofiled = _peak_of(self._make_masks) + _peak_of(self._sample) + counts
-        self._step_bytes += unprofiled
-        allowed = int(2 * halved / scale) - unprofiled
-        free = allowed + int(self.init_snapshot.free_memory - self.requested_memory)
-        memory = kv_budget.Memory(allowed, free, self._scratch_share())
-        num_bytes = kv_budget.all_but(margin or 0, memory) if asked is None else kv_budget.as_asked(asked, memory)
         # vLLM budgets one tensor for a hybrid model's attention and states. The 310P runners allocate one for each.
         allocated_per_byte = 2 if self.model_config.is_hybrid and scale == 1 else 1 / scale
-        self.available_kv_cache_memory_bytes = int(num_bytes / allocated_per_byte)
+        allowed = int(2 * halved / scale) + self._step.forward
+        free = allowed + int(self.init_snapshot.free_memory - self.requested_memory)
+        num_bytes = self._choose(Memory(allowed, free, self._scratch_share()), int(halved * allocated_per_byte))
+        self.available_kv_cache_memory_bytes = halved if num_bytes is None else int(num_bytes / allocated_per_byte)
         return self.available_kv_cache_memory_bytes
 
     @override
@@ -60,41 +47,61 @@ class SizingWorker(_Worker):
         npu = import_module("torch_npu").npu
         before = npu.memory_allocated()
         super().initialize_from_config(*args, **kwargs)
-        if self.rank or self.cache_config.num_gpu_blocks_override is not None:
-            return
-        is_stock = self.cache_config.kv_cache_memory_bytes is None and settings.current().kv_margin is None
-        advice = f" To use it for KV, set {settings.variable('kv_margin')}=2GiB or --kv-cache-memory-bytes."
-        logger.info(
-            "The KV cache takes %s on each chip, and %s stays unused in the largest step that was measured.%s",
-            gib(npu.memory_allocated() - before),
-            gib(max(0, npu.mem_get_info()[0] - self._step_bytes)),
-            advice if is_stock else "",
-        )
+        self._kv_bytes = npu.memory_allocated() - before
 
-    def _make_masks(self) -> None:
-        """For a whole batch at the end of the longest prompt. Older torch_npu has no compressed masks."""
-        from vllm_ascend._310p.attention.attention_mask import AttentionMaskBuilder310
+    @override
+    def compile_or_warm_up_model(self) -> Any:
+        times = super().compile_or_warm_up_model()
+        if self._step and not self.rank:
+            self._report(self._step)
+        return times
 
-        length, device = self.model_config.max_model_len, cast(torch.device, self.device)
-        builder = AttentionMaskBuilder310(device, length)
-        builder.get_attention_mask(True, self.model_config)
-        if not builder.support_compressed_mask:
-            query = torch.tensor([0, min(length, self.scheduler_config.max_num_batched_tokens)])
-            chunk = SimpleNamespace(query_start_loc=query, seq_lens=torch.tensor([length]))
-            builder.get_splitfuse_mask(chunk, device)  # type: ignore[arg-type]
+    def _choose(self, memory: Memory, stocks: int) -> int | None:
+        """The bytes to allocate, or None for stock's."""
+        asked, margin = self.cache_config.kv_cache_memory_bytes, settings.current().kv_margin
+        if asked is None and margin is None:
+            return self._by_default(memory, stocks)
+        if failure := self._try_the_worst_step():
+            logger.warning("The KV cache may be too large, since %s.", failure)
+        assert self._step is not None
+        if asked is not None:
+            return kv_budget.as_asked(asked, memory, self._step)
+        return kv_budget.all_but(margin or 0, memory, self._step)
 
-    def _max_rows(self) -> int:
-        speculation = self.vllm_config.speculative_config
-        return self.scheduler_config.max_num_seqs * (1 + (speculation.num_speculative_tokens if speculation else 0))
+    def _by_default(self, memory: Memory, stocks: int) -> int | None:
+        def gain() -> int:
+            assert self._step is not None
+            return kv_budget.by_default(memory, self._step) - stocks
 
-    def _sample(self) -> None:
-        """Every row has a bias and a penalty of its own, takes a full sort, and reports logprobs."""
-        num_rows = self._max_rows()
-        logits = torch.zeros(num_rows, self.model_config.get_vocab_size(), dtype=torch.float16, device=self.device)
-        options = Options(top_p=0.99, min_p=0.01, logprobs=1, repetition_penalty=2, allowed_token_ids=[0, 1])
-        rows = [Row(options._replace(logit_bias={0: 1}), None, 0, request=index) for index in range(num_rows)]
-        inputs = torch.zeros(num_rows, dtype=torch.int32, device=self.device)
-        SamplerCore("processed_logprobs", True, lambda count: None).sample(logits, rows, inputs=lambda: inputs)
+        no_room = "that leaves no more than the worst step and its margin"
+        # A trial can only make the step larger.
+        reason = self._why_no_trial() or (self._try_the_worst_step() if gain() > 0 else no_room)
+        if not reason and gain() > 0:
+            return stocks + gain()
+        logger.info("The KV cache keeps vllm-ascend's size, since %s.", reason or no_room)
+        return None
+
+    def _why_no_trial(self) -> str | None:
+        if import_module("vllm_ascend.utils").is_rc_device():
+            return "the device shares the host's RAM"
+        if self.model_runner.supports_mm_inputs and self.model_config.get_multimodal_config().skip_mm_profiling:
+            return "--skip-mm-profiling leaves the encoder's memory unknown"
+        return None
+
+    def _try_the_worst_step(self) -> str | None:
+        """Says why, if it fails."""
+        assert self.device is not None
+        try:
+            # vllm-ascend patches these layers when the worker is built.
+            from vllm_ascend_cache.adapters.worker.worst_step import trial
+
+            self._step = trial.run(self.vllm_config, self.device, self.peak_activation_memory)
+            return None
+        except Exception as error:
+            # The vendor's operators may raise anything.
+            failure = f"the trial of the worst step failed with {type(error).__name__}: {error!s:.300}".rstrip(".")
+        import_module("torch_npu").npu.empty_cache()
+        return failure
 
     def _scratch_share(self) -> float:
         if not self.model_config.is_hybrid:
@@ -102,13 +109,15 @@ class SizingWorker(_Worker):
         num_tensors = 2 * self.model_config.get_num_layers_by_block_type(self.parallel_config, "attention")
         return _COPIES_IN_A_CONVERSION / max(2, num_tensors)
 
-
-def _peak_of(action: Callable[[], None]) -> int:
-    npu = import_module("torch_npu").npu
-    npu.reset_peak_memory_stats()
-    before = npu.memory_allocated()
-    with torch.inference_mode():
-        action()
-    peak = npu.max_memory_allocated()
-    npu.empty_cache()
-    return peak - before
+    def _report(self, step: Step) -> None:
+        """The graphs have been captured, so the free memory shows what they really take."""
+        npu = import_module("torch_npu").npu
+        npu.empty_cache()
+        needed = step.total - step.graphs
+        unused = npu.mem_get_info()[0] - needed
+        logger.info(
+            "The KV cache takes %s on each chip, and %s stays unused in the largest step that was measured, of %s.",
+            *map(gib, (self._kv_bytes, max(0, unused), needed)),
+        )
+        if unused < 0:
+            logger.warning("That step lacks %s, and would end the engine. Make the KV cache smaller.", gib(-unused))

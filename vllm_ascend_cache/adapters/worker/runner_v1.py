@@ -14,6 +14,7 @@ from vllm_ascend._310p.model_runner_310p import NPUModelRunner310
 from vllm_ascend._310p.npu_input_batch import NPUInputBatch310
 
 from vllm_ascend_cache.adapters.multimodal.encoder import EncodingRunner, Scheduled
+from vllm_ascend_cache.adapters.worker.prompt_logprobs_v1 import in_chunks
 from vllm_ascend_cache.adapters.worker.sampler_v1 import Sampler
 from vllm_ascend_cache.adapters.worker.sampling import Sampling, core_for, note_prompts, seed_new_requests, seeds_for
 from vllm_ascend_cache.sampling.transfer import upload
@@ -111,6 +112,13 @@ class ModelRunner(*_BASES):  # type: ignore[misc]
             masks = dict(zip(ids, np.split(grammar_output.grammar_bitmask, ends), strict=False))
         self._grammar_masks = masks
         return super().sample_tokens(None)
+
+    @override
+    def _get_prompt_logprobs_dict(self, *args: object, **kwargs: object) -> object:
+        if not self.num_prompt_logprobs:
+            return {}
+        with in_chunks(self.model, self.sampler, self.model_config.logprobs_mode):
+            return super()._get_prompt_logprobs_dict(*args, **kwargs)
 
     @override
     def _sample(self, logits: torch.Tensor, spec_decode_metadata: SpecDecodeMetadata | None) -> SamplerOutput:

@@ -19,7 +19,7 @@ from vllm_ascend._310p.sample.sampler import AscendSampler310
 from vllm_ascend_cache.adapters.worker.sampling import Sampling, rows_of
 from vllm_ascend_cache.sampling.core import Processor, SamplerCore
 from vllm_ascend_cache.sampling.drafts import verify
-from vllm_ascend_cache.sampling.logprobs import Logprobs, prompt_logprobs
+from vllm_ascend_cache.sampling.logprobs import Logprobs
 from vllm_ascend_cache.upstream import patches
 
 
@@ -64,12 +64,6 @@ class Sampler(AscendSampler310):
         # The runner wants a row of logprobs for every column, and drops those of the placeholders.
         by_column = logprobs and Logprobs._make(part.index_select(0, verdict.rows.flatten()) for part in logprobs)
         return SamplerOutput(verdict.tokens, by_column and LogprobsTensors(*by_column))
-
-    @staticmethod
-    @override
-    def gather_logprobs(logprobs: torch.Tensor, num_logprobs: int, token_ids: torch.Tensor) -> LogprobsTensors:
-        """The runner calls this for prompts, with values that are log-probabilities already."""
-        return LogprobsTensors(*prompt_logprobs(logprobs, token_ids, num_logprobs, "raw_logits"))
 
 
 def _users_own(processors: Sequence[LogitsProcessor]) -> Processor | None:

@@ -15,7 +15,7 @@ from vllm.v1.worker.gpu.sample import prompt_logprob
 from vllm_ascend._310p.worker.v2.model_runner import NPUModelRunner310V2
 from vllm_ascend._310p.worker.v2.states import Ascend310PStagedWriteTensor
 
-from vllm_ascend_cache.sampling.logprobs import prompt_logprobs
+from vllm_ascend_cache.sampling.logprobs import SCORED_ROWS, prompt_logprobs
 from vllm_ascend_cache.sampling.selection import pick
 from vllm_ascend_cache.sampling.transfer import upload
 from vllm_ascend_cache.upstream import patches
@@ -66,4 +66,5 @@ def _top_scores(logits: torch.Tensor, count: int, tokens: torch.Tensor, logits_m
 
 
 def _token_logprobs(logits: torch.Tensor, token_ids: torch.Tensor) -> torch.Tensor:
-    return pick(logits.log_softmax(1, torch.float32), token_ids)
+    parts = zip(logits.split(SCORED_ROWS), token_ids.split(SCORED_ROWS), strict=True)
+    return torch.cat([pick(some_logits.log_softmax(1, torch.float32), ids) for some_logits, ids in parts])
