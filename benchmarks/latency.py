@@ -31,7 +31,7 @@ from pathlib import Path
 os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
 os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
 
-from benchmarks.waiting import users
+from benchmarks.waiting import plot, users
 from benchmarks.waiting.chip import CHIPS
 from benchmarks.waiting.conversations import Conversation, read_conversations
 from benchmarks.waiting.figures import PERCENT_ON_TIME, figures_of, users_carried
@@ -50,6 +50,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--requests", type=int, default=300, help="how many are measured, for each seed")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0], help="each picks other conversations")
     parser.add_argument("--every-step", action="store_true", help="also schedule the steps that only decode; slow")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="also draw the variants against the users")
     parser.add_argument("--json", action="store_true")
     return parser.parse_args()
 
@@ -91,6 +92,8 @@ def main() -> None:
             rows.append({"line": LINE, "users": num_users, "variant": chosen.name, **figures})
             on_time[chosen.name][num_users] = figures["prompt %"]
 
+    if arguments.plot:
+        plot.save(rows, arguments.plot)
     carried = {name: users_carried(percents) for name, percents in on_time.items()}
     if arguments.json:
         print(json.dumps({"rows": rows, "users_carried": carried}, indent=1))

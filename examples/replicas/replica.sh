@@ -7,9 +7,7 @@ endpoint=tcp://127.0.0.1:$((${FIRST_EVENT_PORT:-5600} + number))
 
 export VLLM_ASCEND_CACHE_EVENT_FORMAT=router VLLM_ASCEND_CACHE_EVENT_BIND=1
 flags=(--port $((${FIRST_PORT:-8100} + number)) --kv-offloading-size "$HOST_GIB"
-    --kv-events-config "{\"enable_kv_cache_events\": true, \"endpoint\": \"$endpoint\"}"
-    # A cold prompt takes a quarter of each step, so a hit does not wait behind it.
-    --max-num-batched-tokens 2048 --long-prefill-token-threshold 512)
+    --kv-events-config "{\"enable_kv_cache_events\": true, \"endpoint\": \"$endpoint\"}")
 
 # The router asks a replica for each request's tokens. From 0.30 on, that route needs this flag.
 version=${VLLM_VERSION:-$(python3 -c 'import importlib.metadata as m; print(m.version("vllm"))')}
