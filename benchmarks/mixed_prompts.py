@@ -3,7 +3,7 @@
     simulator/run python -m benchmarks.mixed_prompts
 
 Both get the same prompts at the same times, and nothing hits. The rate keeps about half of the time for the long ones.
-The times are a CPU's, so only their ratios are shown. vLLM reads the prompts with pandas, which only line 0.23 has here.
+The times are a CPU's, so only their ratios are shown. vLLM needs pandas for this, which only line 0.23 has.
 """
 
 import json

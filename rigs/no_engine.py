@@ -33,7 +33,7 @@ class RecordingCore:
 
     def __init__(self, tasks):
         self.requests = []
-        self.resources = SimpleNamespace(engine_dead=False)
+        self.resources = SimpleNamespace(engine_dead=False, engine_manager=None)
         self._tasks, self._outputs = tasks, asyncio.Queue()
 
     def take(self):

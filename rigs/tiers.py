@@ -205,9 +205,6 @@ class TierProbe(Probe):
         side = self._scheduler_side()
         return len(side.states), side.tiers.host.num_pinned_slots, side.tiers.is_writing
 
-    def num_erasures(self):
-        return len(self._scheduler_side().tiers.erasures.latest.times)
-
     def empty_host(self):
         self._scheduler_side().tiers.host.clear()
 

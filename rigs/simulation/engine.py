@@ -121,12 +121,13 @@ class SimulatedEngine(Rig):
         """For an idle engine: whatever is still pinned, held or suspended."""
         scheduler, host, queue = self.scheduler, self.tiers.host, self.scheduler.retention_queue
         num_free = self.pool.get_num_free_blocks()
+        ranking = getattr(scheduler.planner, "ranking", None)
         counts = {
             "device blocks": self.pool.num_gpu_blocks - 1 - num_free,
             "unranked device blocks": num_free - len(queue._blank) - len(queue._spare) - len(queue.policy),
             "requests": len(scheduler.requests) + len(scheduler._inflight_prefills),
             "options": len(scheduler.cache_options._options) + len(scheduler.invalidator._never_cached),
-            "ranks": len(scheduler.planner.ranking.tickets) + len(scheduler.planner.ranking._lacking),
+            "ranks": len(ranking.tickets) + len(ranking._lacking) if ranking else 0,
             "checkpoints": len(scheduler.checkpoints.positions),
             "suspended requests": self.tiers.metrics.values["suspended_requests"],
             "request states": len(self.side.states) + len(self.side._offers) + len(self.side._behind_loads),

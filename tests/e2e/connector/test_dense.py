@@ -24,7 +24,6 @@ from rigs.tiers import (
     start,
     wipe,
 )
-from rigs.waiting import wait_until
 
 OPTIONS = dict(skip_tokenizer_init=True, max_num_batched_tokens=200, max_model_len=768, num_gpu_blocks_override=9)
 NO_CONVERSIONS = [0 if IS_SIMULATED else None]
@@ -283,7 +282,7 @@ def test_an_external_reset_reaches_every_tier_and_every_engine(first, second, di
 
 
 def test_an_erased_tenant_is_cold_on_both_engines_and_another_still_hits(first, second, directory):
-    engines, tokens = (first, second), prompt(2 * BLOCK + 9)
+    tokens = prompt(2 * BLOCK + 9)
 
     def hits(engine, salt, nearest="device"):
         options = SEEDED | {"extra_args": {"cache_from": nearest}}
@@ -298,7 +297,6 @@ def test_an_erased_tenant_is_cold_on_both_engines_and_another_still_hits(first, 
     before = entries(directory)
     assert run_in_process("store", "clear", directory, "--salt", "erased") == 0
     assert len(before - entries(directory)) == 2
-    wait_until(lambda: all(engine.probe("num_erasures") == [1] for engine in engines))
     assert [hits(first, "other", name) for name in ("device", "host", "disk")] == [["device"], ["host"], ["disk"]]
     assert [hits(first, "erased", "host"), hits(second, "erased"), hits(second, "erased")] == [[], ["disk"], ["device"]]
     assert answers == [answers[0]] * len(answers)

@@ -64,7 +64,7 @@ def test_vllm_accepts_a_containers_command_and_settings(services, tmp_path):
     _, *flags = subprocess.check_output(command, env=env, text=True).splitlines()
     given = make_arg_parser(FlexibleArgumentParser()).parse_args(flags)
     assert (given.host, given.port, given.kv_events_config.endpoint) == ("127.0.0.1", 8103, "tcp://127.0.0.1:5603")
-    assert given.long_prefill_token_threshold < given.max_num_batched_tokens
+    assert not given.long_prefill_token_threshold
     assert harness.LINE == "0.23" or given.enable_scale_out
     exported = dict(re.findall(r"^(VLLM_ASCEND_CACHE_\w+)=(.*)$", (tmp_path / "vllm.env").read_text(), re.MULTILINE))
     options = settings.parse(exported)

@@ -5,6 +5,7 @@ from collections import defaultdict
 from unittest import mock
 
 import pytest
+from prometheus_client import REGISTRY
 
 from rigs import harness, tiny_models
 from tests.e2e.test_speculation import mtp
@@ -72,6 +73,12 @@ def bound_steps_as_a_server_does(llm):
     planner._costs = StepCosts(1e-6)
 
 
+def seconds_waited(_):
+    """`LLM.get_metrics` would round them down."""
+    samples = [sample for family in REGISTRY.collect() for sample in family.samples]
+    return {one.labels["cause"]: one.value for one in samples if one.name == "vllm:first_token_wait_seconds_total"}
+
+
 @pytest.mark.parametrize(("model", "options"), ENGINES)
 def test_answers_under_the_planners_chunks_are_those_of_a_cold_engine(model, options, request, tmp_path):
     long = tokens("long", 560)
@@ -88,7 +95,7 @@ def test_answers_under_the_planners_chunks_are_those_of_a_cold_engine(model, opt
         outputs, steps = engine.run(serve, mixed)
         outputs |= engine.run(serve, later)[0]
         expected = engine.run(serve_cold, mixed | later)
-        waits = {cause: engine.metric("vllm:first_token_wait_seconds", cause=cause) for cause in ("turn", "compute")}
+        waits = engine.run(seconds_waited)
 
     chunks = defaultdict(dict)
     for index, step in enumerate(steps):
@@ -98,6 +105,6 @@ def test_answers_under_the_planners_chunks_are_those_of_a_cold_engine(model, opt
     assert max(chunks["long"]) - min(chunks["long"]) >= len(chunks["long"]), "the long prompt has not paused"
     assert next(iter(chunks["long"].values())) < 128, "no chunk has ended inside a block"
     assert outputs["later"].num_cached_tokens >= 256
-    assert min(waits.values()) > 0
+    assert min(waits["turn"], waits["compute"]) > 0
     for name, (token_ids, logprobs) in expected.items():
         assert answer_of(outputs[name]) == (token_ids, pytest.approx(logprobs, abs=0.02)), name

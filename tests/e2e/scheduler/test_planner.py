@@ -210,6 +210,19 @@ def test_a_prefill_that_lacks_the_encoder_cache_does_not_hold_up_the_one_that_ha
     assert long.num_output_tokens == short.num_output_tokens == 1
 
 
+def test_a_request_that_gets_no_chunk_pins_no_encoder_output():
+    """The running prefill needs that room for its next item."""
+    rig = CheckedRig(300, layout="hybrid", encoder_tokens=8 * BLOCK, max_num_batched_tokens=3 * BLOCK + 8)
+    shared = image("shared", 1, 8 * BLOCK)
+    running = started(rig, prompt(20), mm_features=[shared, image("next", 10 * BLOCK, 8 * BLOCK)])
+    waiting = rig.add(prompt(60), mm_features=[shared])
+    rig.step()
+    assert waiting.status is RequestStatus.WAITING
+    assert rig.scheduler.encoder_cache_manager.cached["shared"] == {running.request_id}
+    rig.drain(60)
+    assert running.num_output_tokens == waiting.num_output_tokens == 1
+
+
 def with_adapter(rig, number, *args):
     request = rig.add(*args, lora_request=LoRARequest(f"adapter-{number}", number, f"/nowhere/{number}"))
     rig.scheduler.keys.lora._hashing[request][1].result()

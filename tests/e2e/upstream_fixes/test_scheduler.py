@@ -17,6 +17,7 @@ from tests.e2e.connector.test_restores import finish, step_until, store
 from tests.e2e.scheduler.support import BLOCK, CheckedRig, prompt, without_fix
 from vllm_ascend_cache.adapters.scheduler.restores import Restores
 from vllm_ascend_cache.kv_offload.tier_specs import DISK, TierSpec
+from vllm_ascend_cache.upstream import compat
 
 ours_and_stock = pytest.mark.parametrize("stock", [False, True], ids=["ours", "stock"])
 
@@ -272,7 +273,9 @@ def test_loaded_request_waits(stock, runtime):
     disk = [TierSpec(DISK, SimulatedStorage(runtime, random.Random(0)))]
     on_disk, in_host = prompt(4), prompt(4)
     store(SimulatedEngine(runtime, 8, 100, disk), on_disk)
-    store(engine := engine_with_tiers("loaded_request_waits", stock, runtime, 8, disk), in_host)
+    # The planner, where it is on, comes to a loaded request first.
+    with mock.patch.object(compat, "has_an_order_of_its_own", return_value=True):
+        store(engine := engine_with_tiers("loaded_request_waits", stock, runtime, 8, disk), in_host)
     engine.copies.lag = 1
     requests = [engine.add(on_disk, 2), engine.add(in_host, 2)]
     for _ in range(10):

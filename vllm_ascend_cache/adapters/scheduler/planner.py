@@ -167,6 +167,9 @@ class Planner(NoPlanner):
                 self._stuck.discard(request)
             elif self._is_held_up(request):
                 self._held_up[request] = None
+            if request.mm_features and request.status is not _RUNNING:
+                # vLLM pins its cached encoder outputs before it asks for a chunk. Another prefill may need the room.
+                self._scheduler.encoder_cache_manager.free(request)
         ranking.after_step(self._reached)
         if counts:
             ranking.order.count_work(step.total_num_scheduled_tokens)

@@ -26,7 +26,8 @@ def score_a_prompt(config: VllmConfig, device: torch.device) -> None:
     num_tokens = min(config.scheduler_config.max_num_batched_tokens, config.model_config.max_model_len)
     # The ids and values of a step's earlier chunks, and their copy when the chunks are joined.
     results = torch.empty(4, num_tokens, count + 1, dtype=torch.float32, device=device)
-    logits = _logits(config, min(num_tokens, logprobs.LOGITS_ROWS), device)[: logprobs.SCORED_ROWS]
+    # Two rounds of rows overlap as any number do.
+    logits = _logits(config, min(num_tokens, logprobs.LOGITS_ROWS), device)[: 2 * logprobs.SCORED_ROWS]
     logprobs.prompt_logprobs(logits, torch.zeros(len(logits), dtype=torch.int32, device=device), count, "raw_logprobs")
     del results
 
