@@ -2,8 +2,8 @@
 
     simulator/run python -m benchmarks.scheduler_batch [--model hybrid]
 
-The times are those of benchmarks/waiting/chip.py, which is a model and not a card. `LLM()` orders the batch, and a
-server also bounds its steps.
+The times are those of benchmarks/waiting/chip.py, which is a model and not a card. No answer is streamed, so a server
+takes the same steps as `LLM()`.
 """
 
 import argparse
@@ -19,7 +19,7 @@ from benchmarks.waiting.variants import variant
 
 NUM_REQUESTS = 200
 BLOCK_SIZE = 512
-VARIANTS = {"arrival": "plugin+order=arrival+step=0", "offline": "plugin+step=0", "server": "plugin"}
+VARIANTS = ("plugin+order=arrival+step=0", "plugin")
 
 _ids = itertools.count(100)
 
@@ -66,11 +66,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", choices=CHIPS, default="dense")
     chip = CHIPS[parser.parse_args().model]
-    print("| Batch | In the order of arrival, s | `LLM()` | A server |\n|---|---|---|---|")
+    print("| Batch | In the order of arrival, s | The planner |\n|---|---|---|")
     for title, make_turns in BATCHES.items():
         turns = list(itertools.islice(make_turns(random.Random(0)), NUM_REQUESTS))
-        arrival, offline, server = (seconds_for(chip, name, turns) for name in VARIANTS.values())
-        print(f"| {title} | {arrival:.0f} | {offline / arrival:.3f} | {server / arrival:.3f} |", flush=True)
+        arrival, planned = (seconds_for(chip, name, turns) for name in VARIANTS)
+        print(f"| {title} | {arrival:.0f} | {planned / arrival:.3f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -29,6 +29,7 @@ for _module, _name in [
     ("vllm.config", "ModelConfig"),
     ("vllm.config", "VllmConfig"),
     ("vllm.lora.request", "LoRARequest"),
+    ("vllm.sampling_params", "RequestOutputKind"),
     *(("vllm.distributed.kv_events", name) for name in _EVENTS),
     *((f"{_CORE}.kv_cache_utils", name) for name in _HASHES),
 ]:

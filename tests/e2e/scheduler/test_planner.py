@@ -7,12 +7,13 @@ from collections import Counter
 from unittest import mock
 
 import pytest
-from vllm import EngineArgs
+from vllm import EngineArgs, SamplingParams
 from vllm.config import LoRAConfig
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
+from vllm.sampling_params import RequestOutputKind
 from vllm.usage.usage_lib import UsageContext
-from vllm.v1.request import RequestStatus
+from vllm.v1.request import Request, RequestStatus
 
 from rigs.harness import BASE_OPTIONS
 from rigs.scheduler import Rig
@@ -332,6 +333,29 @@ def test_offline_the_speed_of_the_host_tier_decides_no_step():
         return history
 
     assert steps(lag=0) == steps(lag=0.9)
+
+
+@pytest.mark.parametrize("who_else", [None, "a stream in the batch", "an earlier user"])
+def test_a_batch_gets_whole_steps_unless_somebody_watches_an_answer(who_else):
+    rig = TimedRig(2000)
+    rig.serve([4] * 5000, 5)
+    if who_else == "an earlier user":
+        decoding(rig)
+    params = SamplingParams(max_tokens=500, ignore_eos=True, output_kind=RequestOutputKind.DELTA)
+    if who_else == "a stream in the batch":
+        rig.scheduler.add_request(Request("stream", [3] * 10, params, None, block_hasher=rig._hasher))
+    batch = [rig.add([100 + number] * 1500, 200) for number in range(32)]
+    steps_to_first_token(rig, batch[-1])
+    assert (max(seconds for seconds, _ in rig.steps[-10:]) < 0.6) == bool(who_else)
+
+
+def test_in_a_batch_hits_go_first_and_cold_prompts_keep_their_order():
+    rig = Rig(4000, max_num_seqs=1)
+    rig.serve([7] * 1000)
+    cold = [rig.add([100 + number] * length) for number, length in enumerate(range(900, 100, -25))]
+    hit = rig.add([7] * 1500)
+    rig.drain()
+    assert list(rig.finish_reasons)[1:] == [request.request_id for request in (hit, *cold)]
 
 
 def test_a_users_own_threshold_holds():

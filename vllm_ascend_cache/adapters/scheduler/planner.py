@@ -282,8 +282,10 @@ class Planner(NoPlanner):
                 self._stuck.add(request)
 
     def _someone_decodes(self) -> bool:
+        """Nobody watches a batch's tokens come, and short steps would only make it take longer."""
         # A request that asks for one token stays among the running while its last step is in flight.
-        return any(not request.is_prefill_chunk and request.max_tokens > 1 for request in self._scheduler.running)
+        decodes = (one for one in self._scheduler.running if not one.is_prefill_chunk and one.max_tokens > 1)
+        return any(request not in self.ranking.batches for request in decodes)
 
     def _sort_the_running(self) -> None:
         """The planner's one visit to each of them."""

@@ -6,6 +6,7 @@ from itertools import islice
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request
 
+from vllm_ascend_cache.adapters.scheduler.batches import Batches
 from vllm_ascend_cache.adapters.scheduler.expected_hits import ExpectedHits
 from vllm_ascend_cache.adapters.scheduler.ranked_queue import RankedRequestQueue
 from vllm_ascend_cache.adapters.scheduler.restores import NoRestores
@@ -23,6 +24,7 @@ class Ranking:
     def __init__(self, scheduler: Scheduler, hits: ExpectedHits, restores: NoRestores, by_arrival: bool) -> None:
         self.order = PrefillOrder(by_arrival)
         self.tickets: dict[Request, Ticket] = {}
+        self.batches = Batches()
         self.queue = RankedRequestQueue(self.rank_of)
         compat.replace_waiting_queue(scheduler, self.queue)
         self.waiting = self.queue.ranked
@@ -39,6 +41,7 @@ class Ranking:
     def add(self, request: Request) -> None:
         """Call before it is queued."""
         self.tickets[request] = self.order.ticket(request.priority if self._has_priorities else 0)
+        self.batches.add(request)
         self.look_up(request)
 
     def renew(self, request: Request) -> None:
@@ -48,6 +51,7 @@ class Ranking:
 
     def remove(self, request: Request) -> None:
         self.started(request)
+        self.batches.remove(request)
         del self.tickets[request], self._num_hit_tokens[request]
 
     def start_of(self, request: Request) -> int:
@@ -56,6 +60,9 @@ class Ranking:
 
     def rank_of(self, request: Request) -> Rank:
         num_uncached_tokens = request.num_tokens - self.start_of(request)
+        if mean_length := self.batches.mean_lengths.get(request):
+            # If a batch's longest prompts all came last, few would fit the pool at once, and steps would be half empty.
+            num_uncached_tokens = num_uncached_tokens * mean_length // request.num_tokens
         return self.order.rank(self.tickets[request], num_uncached_tokens, request.num_preemptions)
 
     def look_up(self, request: Request) -> None:
@@ -64,11 +71,7 @@ class Ranking:
         for block_hash in request.block_hashes[num_hit_tokens // self._block_size :][:1]:
             self._lacked_by[request] = block_hash
             self._lacking.setdefault(block_hash, {})[request] = None
-        rank = self.rank_of(request)
-        if request in self.waiting:
-            self.waiting.put(request, rank)
-        if in_tiers := self._restores.state_of(request):
-            in_tiers.reorder(rank)
+        self._move(request)
 
     def ask_early(self, request: Request) -> None:
         if not self._by_arrival:
@@ -78,6 +81,8 @@ class Ranking:
         self._outdated[request] = None
 
     def refresh(self) -> None:
+        for request in self.batches.take_new():
+            self._move(request)
         for _ in range(min(len(self._outdated), _MOST_LOOKUPS_IN_A_STEP)):
             self.look_up(self._outdated.popitem()[0])
 
@@ -116,6 +121,13 @@ class Ranking:
             return None
         unfinished = (one for one in prefills if 0 < one.num_computed_tokens < end)
         return next((one for one in unfinished if one.block_hashes[middle : middle + 1] == wanted), None)
+
+    def _move(self, request: Request) -> None:
+        rank = self.rank_of(request)
+        if request in self.waiting:
+            self.waiting.put(request, rank)
+        if in_tiers := self._restores.state_of(request):
+            in_tiers.reorder(rank)
 
     def _stop_watching(self, request: Request) -> None:
         self._outdated.pop(request, None)
