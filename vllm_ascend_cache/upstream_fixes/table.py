@@ -97,6 +97,11 @@ FIXES = (
     Fix("requests.media", Place.API_SERVER, function="install_in_server"),
     Fix("requests.stream_status", Place.API_SERVER),
     Fix("requests.messages_status", Place.API_SERVER, gone_in="0.30"),
+    Fix("agents.system_notes", Place.FRONT_END),
+    # It drops the tag before a note can join a user's turn.
+    Fix("agents.billing_tag", Place.FRONT_END),
+    Fix("agents.system_notes", Place.API_SERVER, function="install_in_server"),
+    Fix("agents.messages_usage", Place.API_SERVER),
     Fix("shutdown.second_signal", Place.ENGINE_CORE),
     Fix("shutdown.engine", Place.FLUSHING_ENGINE),
     Fix("shutdown.parent", Place.ENTRY_POINT, function="install_in_supervisor"),

@@ -1,0 +1,117 @@
+"""The only two changes that the plugin makes to a chat's messages. The server and the commands share them.
+
+An agent adds a note or a tag to each request. Wherever that changes an earlier part of the prompt, the rest misses.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from itertools import takewhile
+from typing import Any
+
+Message = Mapping[str, Any]
+
+BILLING_TAG = "x-anthropic-billing-header"
+NOTE_ROLES = ("system", "developer")
+_TEXT_TYPES = ("text", "input_text")
+_SEPARATOR = "\n\n"
+
+
+def role_of(message: object) -> object:
+    return message.get("role") if isinstance(message, Mapping) else None
+
+
+def without_billing_tag(message: Message) -> Message:
+    """The tag is the first line of a text, and differs in each request."""
+    if role_of(message) not in NOTE_ROLES or not isinstance(content := message.get("content"), Iterable):
+        return message
+    if isinstance(content, str):
+        return {**message, "content": _after_the_tag(content)}
+    parts = []
+    for part in content:
+        if not (text := _text_of(part)) or not text.startswith(BILLING_TAG):
+            parts.append(part)
+        elif rest := _after_the_tag(text):
+            parts.append(_with_text(part, rest))
+    return {**message, "content": parts}
+
+
+def num_leading(messages: Iterable[object]) -> int:
+    """The messages of the system prompt. Any later one of their roles is a *note*."""
+    return sum(1 for _ in takewhile(lambda message: role_of(message) in NOTE_ROLES, messages))
+
+
+def stays_in_place(role: str, render: Callable[[list[Message]], str]) -> bool:
+    """Whether a template takes a note of this role. Some refuse it, some drop it, and some move it to the top."""
+    roles = ["system", "user", "assistant", role, "user", role]
+    texts = [f"Text{letter}" for letter in "ABCDEF"]
+    try:
+        prompt = render([{"role": one, "content": text} for one, text in zip(roles, texts, strict=True)])
+    except Exception:
+        # A template is a program, and may raise anything.
+        return False
+    places = [prompt.find(text) for text in texts[1:]]
+    return min(places) >= 0 and places == sorted(places)
+
+
+def with_notes_placed(messages: Sequence[Message], may_stay: Callable[[str], bool]) -> list[Message]:
+    """`may_stay` is asked only about the roles of the notes that there are."""
+    start = num_leading(messages)
+    present = [role for role in NOTE_ROLES if role in map(role_of, messages[start:])]
+    forbidden = [role for role in present if not may_stay(role)]
+    return [*messages[:start], *_in_the_users_turns(messages[start:], forbidden)]
+
+
+def _in_the_users_turns(messages: Sequence[Message], roles: Collection[str]) -> list[Message]:
+    """Each note joins the user's message before it, or else the one after it, or else becomes one.
+
+    Where a note goes never depends on a later turn, so the next request has the same prefix.
+    """
+    placed: list[Message] = []
+    # They wait for the end of a tool's results, which must follow their call at once.
+    notes: list[Message] = []
+
+    def place_the_notes() -> None:
+        for note in notes:
+            if placed and role_of(placed[-1]) == "user":
+                placed[-1] = {**placed[-1], "content": _joined(placed[-1], note)}
+            else:
+                placed.append({"role": "user", "content": _parts_of(note)})
+        notes.clear()
+
+    for message in messages:
+        if role_of(message) in roles:
+            notes += [message] if message.get("content") else []
+            continue
+        if role_of(message) == "user" and notes and not (placed and role_of(placed[-1]) == "user"):
+            place_the_notes()
+            message = {**message, "content": _joined(placed.pop(), message)}
+        elif role_of(message) != "tool":
+            place_the_notes()
+        placed.append(message)
+    place_the_notes()
+    return placed
+
+
+def _joined(first: Message, second: Message) -> list[object]:
+    """Two texts become one, so that no template's way with parts has a say."""
+    before, after = _parts_of(first), _parts_of(second)
+    if before and after and (one := _text_of(before[-1])) is not None and (other := _text_of(after[0])) is not None:
+        return [*before[:-1], _with_text(before[-1], one + _SEPARATOR + other), *after[1:]]
+    return [*before, *after]
+
+
+def _parts_of(message: Message) -> list[object]:
+    content = message.get("content") or []
+    return [{"type": "text", "text": content}] if isinstance(content, str) else list(content)
+
+
+def _text_of(part: object) -> str | None:
+    text = part.get("text") if isinstance(part, Mapping) and part.get("type") in _TEXT_TYPES else part
+    return text if isinstance(text, str) else None
+
+
+def _with_text(part: object, text: str) -> object:
+    return {**part, "text": text} if isinstance(part, Mapping) else text
+
+
+def _after_the_tag(text: str) -> str:
+    return text.partition("\n")[2] if text.startswith(BILLING_TAG) else text
