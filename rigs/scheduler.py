@@ -171,6 +171,8 @@ class Rig:
         self._in_flight: deque[tuple[Any, ModelRunnerOutput]] = deque()
         # By request id: the prompt tokens that it did not have to compute, as its client is told.
         self.cached_tokens: dict[str, int] = {}
+        # The other prompt tokens, over all requests.
+        self.num_missed_tokens = 0
         self.finish_reasons: dict[str, str] = {}
         self.kv_transfer_params: dict[str, Any] = {}
         self.scheduler_seconds = 0.0
@@ -250,6 +252,7 @@ class Rig:
         for output in itertools.chain.from_iterable(client.outputs for client in outputs.values()):
             if output.prefill_stats is not None:
                 self.cached_tokens[output.request_id] = output.prefill_stats.num_cached_tokens
+                self.num_missed_tokens += output.prefill_stats.num_computed_tokens
             if output.finish_reason is not None:
                 self.finish_reasons[output.request_id] = str(output.finish_reason)
             if output.kv_transfer_params is not None:

@@ -73,6 +73,7 @@ class Request:
     num_preemptions: int = 0
     mm_features: tuple = ()
     cache_salt: str | None = None
+    kv_transfer_params: dict | None = None
 
     @property
     def num_prompt_tokens(self):

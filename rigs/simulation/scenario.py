@@ -311,5 +311,6 @@ class Scenario:
         for engine in self.engines:
             assert not engine.leaks(), f"an idle engine has {engine.leaks()}"
             engine.check_nothing_private()
+            assert sum(engine.scheduler.misses.tokens) == engine.num_missed_tokens, "hits and misses do not add up"
             engine.tiers.poll()
             assert engine.tiers.host.num_unpinned_slots == engine.tiers.host.num_slots, "a lease has not ended"

@@ -43,6 +43,18 @@ class BlockStats(NamedTuple):
         )
 
 
+class Misses(NamedTuple):
+    """Prompt tokens by the cause of their miss. One value for each of `MISS_SERIES`."""
+
+    new: int = 0
+    changed: int = 0
+    evicted: int = 0
+    partial_block: int = 0
+    no_state: int = 0
+    tier_down: int = 0
+    options: int = 0
+
+
 BLOCK_SERIES = (
     Series("vllm:num_request_slots", "gauge", "Number of requests that can run at once."),
     *(
@@ -66,6 +78,10 @@ WAIT_CAUSES = ("arrival", "turn", "room", "restore", "compute")
 WAIT_SERIES = tuple(
     Series("vllm:first_token_wait_seconds", "counter", "Time before first tokens, over all requests.", ("cause", cause))
     for cause in WAIT_CAUSES
+)
+MISS_SERIES = tuple(
+    Series("vllm:prompt_tokens_missed", "counter", "Prompt tokens that no cache gave.", ("cause", cause))
+    for cause in Misses._fields
 )
 INVALID_ROWS = Series("vllm:sampler_invalid_rows", "counter", "Rows of logits that held no token to draw.")
 
@@ -117,6 +133,7 @@ SERIES = (
     *BLOCK_SERIES,
     *SAVED_SERIES,
     *WAIT_SERIES,
+    *MISS_SERIES,
     INVALID_ROWS,
     *(tier_series(tier, name) for tier, names in TIER_METRICS_OF.items() for name in names),
     *(media_series(cache, name) for cache in ("encoder", "processor") for name in MEDIA_METRICS),

@@ -133,6 +133,11 @@ def longest_hit(request: Request) -> int:
     return request.get_max_cache_hit_length()
 
 
+def limits_its_hit(request: Request) -> bool:
+    """True with prompt logprobs, for one."""
+    return request.skip_reading_prefix_cache if is_before("0.35") else request.prefix_cache_hit_limit is not None  # type: ignore[attr-defined]
+
+
 def collects_stats(scheduler: Scheduler) -> bool:
     return scheduler.log_stats if is_before("0.35") else scheduler.collect_stats  # type: ignore[attr-defined]
 

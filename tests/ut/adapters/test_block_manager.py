@@ -35,7 +35,7 @@ def new_scheduler(request):
     # These differ by line, and tests/e2e/scheduler runs them on the real scheduler.
     by_line = dict(num_request_slots=lambda _: 8, collects_stats=lambda _: False, max_admission_blocks=lambda _: None)
     by_line |= dict.fromkeys(["num_hash_lookahead_tokens", "num_dropped_blocks", "retention_interval"], lambda _: 0)
-    by_line |= dict(device_lookups=lambda _: {}, has_an_order_of_its_own=lambda _: True)
+    by_line |= dict(device_lookups=lambda _: {}, has_an_order_of_its_own=lambda _: True, limits_its_hit=lambda _: False)
     with in_place_of_vllm(request.param), mock.patch.multiple("vllm_ascend_cache.upstream.compat", **by_line):
         yield build
 

@@ -1,6 +1,7 @@
 """Admission: starts a request only if every started request keeps its decode reserve."""
 
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks
@@ -21,9 +22,11 @@ class AdmissionGate:
     the reserve is waived once nothing runs. Together these rule out starvation.
     """
 
-    def __init__(self, scheduler: Scheduler, num_tokens: int | None) -> None:
+    def __init__(
+        self, scheduler: Scheduler, num_tokens: int | None, before_admission: Callable[[Request], None]
+    ) -> None:
         manager = scheduler.kv_cache_manager
-        self._scheduler = scheduler
+        self._scheduler, self._before_admission = scheduler, before_admission
         self._pool = manager.block_pool
         self._allocate_slots = patches.replace(manager, "allocate_slots", self.allocate_slots)
 
@@ -83,6 +86,7 @@ class AdmissionGate:
         if request.num_computed_tokens:
             blocks = self._allocate_slots(request, num_new_tokens, **kwargs)
         else:
+            self._before_admission(request)
             blocks = self._admit(request, num_new_tokens, kwargs)
         if blocks is None:
             self.refused, self.refused_a_load = request, bool(kwargs.get("num_external_computed_tokens"))

@@ -31,7 +31,7 @@ class SchedulerGuard(SchedulerMixin):
         self.encoder_outputs = EncoderOutputs(self)
         self.keys = RequestKeys(self.vllm_config, lambda request: None, self._stop_caching)
         # The upstream fixes ask these two. Without a reserve, the gate only notes who found no room.
-        self.admission_gate = AdmissionGate(self, 0)
+        self.admission_gate = AdmissionGate(self, 0, lambda request: None)
         self.restores = NoRestores()
         if self.vllm_config.lora_config:
             patches.around(manager, "allocate_slots", self._once_its_adapter_is_hashed)

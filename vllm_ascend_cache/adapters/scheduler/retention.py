@@ -80,6 +80,14 @@ class RetentionQueue(FreeKVCacheBlockQueue):
     def has_states(self) -> bool:
         return bool(self._state_groups)
 
+    @property
+    def has_attention(self) -> bool:
+        return bool(self._leading_group)
+
+    def holds(self, block_hash: BlockHash) -> bool:
+        """Whether an attention block is cached."""
+        return bool(self._pool.get_cached_block(block_hash, self._leading_group))
+
     def has_seen(self, block_hash: BlockHash) -> bool:
         """Whether an attention block has been cached, even if it was evicted since."""
         return self.policy.has_seen(make_block_hash_with_group_id(block_hash, self._leading_group[0]))

@@ -18,6 +18,7 @@ from vllm_ascend_cache.adapters.scheduler.checkpoints import Checkpoints
 from vllm_ascend_cache.adapters.scheduler.chunks import Chunks
 from vllm_ascend_cache.adapters.scheduler.gate import AdmissionGate
 from vllm_ascend_cache.adapters.scheduler.invalidation import Invalidator
+from vllm_ascend_cache.adapters.scheduler.misses import MissMeter
 from vllm_ascend_cache.adapters.scheduler.planner import Planner
 from vllm_ascend_cache.adapters.scheduler.restores import NoRestores, Restores
 from vllm_ascend_cache.adapters.scheduler.retention import RetentionQueue
@@ -46,12 +47,14 @@ class AscendCacheScheduler(SchedulerMixin):
         self.retention_queue = RetentionQueue.take_over(manager, listeners, options)
         self.events = KVEventPublisher.take_over(self, listeners, options)
         self.invalidator = Invalidator(manager, self.retention_queue)
-        self.admission_gate = AdmissionGate(self, options.decode_reserve)
         self.cache_options = CacheOptions(manager, options)
         self.restores = NoRestores()
         if our_config.has_our_connector(config):
             self.restores = Restores(self, self.invalidator, listeners, self.retention_queue, self.events)
+        self.misses = MissMeter(self, self.retention_queue, self.restores, self.cache_options)
+        listeners.reset.append(self.misses.seen_text.clear)
         listeners.attach(manager.block_pool)
+        self.admission_gate = AdmissionGate(self, options.decode_reserve, self.misses.before_admission)
         self.encoder_outputs = EncoderOutputs(self)
         self.keys = RequestKeys(config, self._keep_off_tiers, self._stop_caching)
         self.checkpoints = Checkpoints(self, self.retention_queue, self.restores, self.cache_options)
@@ -78,6 +81,7 @@ class AscendCacheScheduler(SchedulerMixin):
             options = self.cache_options.add(request)
             erased_at = self.encoder_outputs.add(request, options.stores)
             standing = self.restores.add(request, options)
+            self.misses.add(request, standing.may_hit)
             self.keys.add(request, max(erased_at, standing.erased_at))
             if not standing.may_hit:
                 compat.stop_reading_prefix_cache(request)
@@ -117,7 +121,9 @@ class AscendCacheScheduler(SchedulerMixin):
         if self.metrics.saved_time:
             self.metrics.saved_time.step_ends(scheduler_output)
         self.planner.step_ends(scheduler_output)
-        return super().update_from_output(scheduler_output, model_runner_output)
+        outputs = super().update_from_output(scheduler_output, model_runner_output)
+        self.misses.after_output()
+        return outputs
 
     @override
     def has_requests(self) -> bool:
@@ -184,6 +190,7 @@ class AscendCacheScheduler(SchedulerMixin):
         self.trace.write(request)
         freed = super()._free_request(request, *args, **kwargs)
         self.planner.remove(request)
+        self.misses.remove(request)
         self.cache_options.remove(request)
         self.encoder_outputs.remove(request)
         self.checkpoints.remove(request)

@@ -82,6 +82,10 @@ class PrefixPrefetch:
         self._num_lookups = 0
         self._num_promised = 0
 
+    @property
+    def has_lacked_a_tier(self) -> bool:
+        return self._search.has_lacked_a_tier
+
     def start(self, hashes: Sequence[bytes], num_promised: int) -> None:
         """Start, or start again because the device's hit has changed.
 

@@ -25,6 +25,7 @@ class PrefixSearch:
     ) -> None:
         # Those that this request has not given up on, the nearest first.
         self.tiers = {tier.name: tier for tier in secondary if tier.name not in skipped}
+        self._has_failed = False
         self.skips_host = HOST in skipped
         self._layout = layout
         self._host = host
@@ -32,6 +33,11 @@ class PrefixSearch:
         self._now = runtime.now
         self._found: dict[str, set[Key]] = {name: set() for name in self.tiers}
         self._asked: set[Key] = set()
+
+    @property
+    def has_lacked_a_tier(self) -> bool:
+        """Whether one is down, was late, or has failed a read."""
+        return self._has_failed or not all(tier.is_usable for tier in self.tiers.values())
 
     def longest(self, hashes: Sequence[bytes], max_slots: int) -> list[Key]:
         """The keys of the longest prefix that is known to be there."""
@@ -83,6 +89,7 @@ class PrefixSearch:
                 return
             if self._now() >= deadline:
                 usable[-1].metrics.add(timeouts=1)
+                self._has_failed = True
                 return
             next_lookup = self._now() + (_SECONDS_PER_HAND_OFF_LOOKUP if self._asked else 0)
             while self._now() < next_lookup:
@@ -92,10 +99,12 @@ class PrefixSearch:
 
     def mark_failed(self, block: HostBlock) -> None:
         """Its read has failed."""
+        self._has_failed = True
         self._found.get(block.source, set()).discard(block.key)
 
     def give_up_on(self, tier: SecondaryTier) -> None:
         tier.metrics.add(timeouts=1)
+        self._has_failed = True
         del self.tiers[tier.name]
 
     def _can_get(self, key: Key) -> bool:

@@ -76,6 +76,11 @@ class RequestTierState:
         return self._prefetch.held if self._prefetch else {}
 
     @property
+    def has_lacked_a_tier(self) -> bool:
+        """Between `restore` and `admitted`."""
+        return self._must_compute or (self._prefetch is not None and self._prefetch.has_lacked_a_tier)
+
+    @property
     def seen_erasures(self) -> SeenErasures:
         return SeenErasures(self.tag.erased_at, self.reset_time)
 
