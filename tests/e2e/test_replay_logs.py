@@ -15,7 +15,7 @@ from rigs.commands import run_in_process
 from rigs.harness import REAL_MODEL
 from rigs.recording import replayed
 from vllm_ascend_cache.tools.json_lines import TraceError
-from vllm_ascend_cache.tools.replay.tokenizing import LogTokenizer
+from vllm_ascend_cache.tools.prompts.tokenizing import LogTokenizer
 from vllm_ascend_cache.tools.request_log import read_request
 
 RULES = "Answer in few words, and name your source. " * 30
@@ -44,8 +44,9 @@ def log(tmp_path):
 
 
 def text_of(tokenizer, **body):
-    (tokens,) = LogTokenizer(lambda: tokenizer, 128).prompts(read_request(1, body))
-    return tokenizer.decode(tokens)
+    reader, request = LogTokenizer(lambda: tokenizer), read_request(1, body)
+    (tokens,) = reader.prompts(request, reader.chat_of(request))
+    return tokenizer.decode(list(tokens))
 
 
 def test_chat_goes_through_the_models_template(tokenizer):

@@ -47,7 +47,26 @@ class _Models(msgspec.Struct):
 
 
 class _Usage(msgspec.Struct):
-    prompt_tokens: int
+    """The Messages API counts the tokens that hit apart, and the Responses API does not."""
+
+    prompt_tokens: int | None = None
+    input_tokens: int = 0
+    cache_read_input_tokens: int | None = None
+    cache_creation_input_tokens: int | None = None
+
+    @property
+    def num_prompt_tokens(self) -> int:
+        if self.prompt_tokens is not None:
+            return self.prompt_tokens
+        return self.input_tokens + (self.cache_read_input_tokens or 0) + (self.cache_creation_input_tokens or 0)
+
+
+class _Tokens(msgspec.Struct):
+    tokens: list[int]
+
+
+class _Text(msgspec.Struct):
+    prompt: str
 
 
 class _TransferParams(msgspec.Struct):
@@ -55,10 +74,10 @@ class _TransferParams(msgspec.Struct):
 
 
 class Reply(msgspec.Struct):
-    """A completion or a chat completion."""
+    """The answer of any route that generates."""
 
     usage: _Usage
-    choices: list[dict[str, object]]
+    choices: list[dict[str, object]] = []
     kv_transfer_params: _TransferParams | None = None
 
     @property
@@ -109,11 +128,22 @@ class Client:
 
     async def generate(self, path: str, body: Mapping[str, object]) -> Reply:
         """Raises RequestError if only this request is at fault."""
+        return await self._post(path, body, Reply)
+
+    async def tokenize(self, body: Mapping[str, object]) -> list[int]:
+        """Raises RequestError if only this request is at fault."""
+        return (await self._post("/tokenize", body, _Tokens)).tokens
+
+    async def detokenize(self, model: str, tokens: list[int]) -> str:
+        """Raises RequestError if only this request is at fault."""
+        return (await self._post("/detokenize", {"model": model, "tokens": tokens}, _Text)).prompt
+
+    async def _post(self, path: str, body: Mapping[str, object], kind: type[_T]) -> _T:
         for seconds in _RETRY_SECONDS:
             with suppress(_Busy):
-                return await self._call(path, body, Reply, self._timeout)
+                return await self._call(path, body, kind, self._timeout)
             await asyncio.sleep(seconds)
-        return await self._call(path, body, Reply, self._timeout)
+        return await self._call(path, body, kind, self._timeout)
 
     async def _call(self, path: str, body: Mapping[str, object] | None, kind: type[_T], seconds: float) -> _T:
         method, url = "GET" if body is None else "POST", self._origin + self._prefix + path + self._query

@@ -1,4 +1,4 @@
-"""Reads JSON Lines, plain or gzip, within limits. Traces and request logs are both in this form."""
+"""Reads JSON Lines or a JSON array, plain or gzip, within limits. Traces and request logs are both in this form."""
 
 import gzip
 import io
@@ -14,12 +14,15 @@ import msgspec
 MAX_LINE_LENGTH = 8 << 20
 MAX_TEXT_LENGTH = 2 << 30
 MAX_LINES = 5_000_000
+# An array is read whole.
+MAX_ARRAY_LENGTH = 512 << 20
 
 # A line's number, and its object.
 Line = tuple[int, dict[str, object]]
 _T = TypeVar("_T")
 # What "surrogateescape" makes of a byte that is not UTF-8.
 _STRAY_BYTE = re.compile("[\udc80-\udcff]")
+_SPACE = re.compile(r"[\s\ufeff]*")
 
 
 class TraceError(ValueError):
@@ -83,22 +86,52 @@ def convert(number: int, value: object, kind: type[_T]) -> _T:
 
 
 def _lines(file: io.BufferedReader, max_length: int, errors: str) -> Iterator[tuple[int, str]]:
-    """Every line, with its number. One that is too long is cut after `max_length + 1` characters.
+    """Every line, or every item of an array, with its number.
 
-    `errors` says what becomes of a stray byte in UTF-8.
+    A line that is too long is cut after `max_length + 1` characters. `errors` is for a stray byte in UTF-8.
     """
-    number = 0
+    number, is_blank = 0, True
     try:
         binary = gzip.GzipFile(fileobj=file) if file.peek(1).startswith(b"\x1f") else file
         encoding = json.detect_encoding(binary.peek(4)[:4])
         text = io.TextIOWrapper(binary, encoding, errors if encoding.startswith("utf-8") else "replace")
         while line := text.readline(max_length + 1):
+            if is_blank and line.lstrip("\ufeff").lstrip().startswith("["):
+                yield from enumerate(_items(line + text.read(MAX_ARRAY_LENGTH)), 1)
+                return
+            is_blank = is_blank and not line.lstrip("\ufeff").strip()
             yield number + 1, line
             while line and not line.endswith("\n"):
                 line = text.readline(max_length)
             number += 1
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise TraceError(f"line {number + 1}: the gzip data is damaged or cut short ({error})") from None
+
+
+def _items(text: str) -> Iterator[str]:
+    if len(text) > MAX_ARRAY_LENGTH:
+        raise TraceError(
+            f"a JSON array is over the limit of {MAX_ARRAY_LENGTH >> 20} MiB; `jq -c '.[]'` makes lines of it"
+        )
+
+    def after_space(position: int) -> int:
+        return position + len(_SPACE.match(text, position)[0])  # type: ignore[index]
+
+    decoder, position = json.JSONDecoder(strict=False), after_space(after_space(0) + 1)
+    try:
+        while not text.startswith("]", position):
+            end = decoder.raw_decode(text, position)[1]
+            yield text[position:end]
+            position = after_space(end)
+            if not text.startswith((",", "]"), position):
+                raise json.JSONDecodeError("Expecting ',' or ']'", text, position)
+            position = after_space(position + text.startswith(",", position))
+        if after_space(position + 1) < len(text):
+            raise json.JSONDecodeError("There is more after its end", text, after_space(position + 1))
+    except json.JSONDecodeError as error:
+        raise TraceError(f"line {error.lineno}: not a valid JSON array: {error.msg} (column {error.colno})") from None
+    except (RecursionError, ValueError):
+        raise TraceError("a value of the JSON array is nested too deeply or has too many digits") from None
 
 
 def _parse(number: int, line: str, max_length: int) -> dict[str, object] | None:
@@ -111,7 +144,7 @@ def _parse(number: int, line: str, max_length: int) -> dict[str, object] | None:
     if not line.isascii() and _STRAY_BYTE.search(line):
         raise TraceError(f"line {number}: it is not UTF-8; save the file as UTF-8")
     if line.lstrip().startswith("[") or line.lstrip() == "{":
-        raise TraceError(f"line {number}: expected one JSON object on each line; `jq -c '.[]'` converts a JSON array")
+        raise TraceError(f"line {number}: expected one JSON object on each line, or one JSON array as the whole file")
     if line.lstrip().startswith(("#", "//", "```")):
         raise TraceError(f"line {number}: JSON Lines has no comments or code fences; remove this line")
     if line.startswith("version https://git-lfs"):

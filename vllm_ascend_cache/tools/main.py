@@ -15,7 +15,7 @@ from typing import NoReturn
 from vllm_ascend_cache import __version__
 from vllm_ascend_cache.tools.passwords import without_passwords
 
-_SUBCOMMANDS = ("doctor", "check", "warm", "bench", "replay", "store")
+_SUBCOMMANDS = ("doctor", "check", "warm", "explain", "bench", "replay", "store")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

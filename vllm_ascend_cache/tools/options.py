@@ -5,7 +5,12 @@ from collections.abc import Callable
 from contextlib import suppress
 
 URL_HELP = "the server's address, such as http://127.0.0.1:8000, with or without /v1"
+LOG_HELP = "bodies for chat, completions, Messages or Responses, as lines or a JSON array; - for standard input"
 KEY_HELP = "The API key comes from VLLM_API_KEY or OPENAI_API_KEY."
+
+
+class Refusal(Exception):
+    """A command cannot go on, for a reason that the user can fix."""
 
 
 def number(kind: type[int] | type[float], least: float, most: int) -> Callable[[str], float]:

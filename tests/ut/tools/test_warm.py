@@ -42,6 +42,47 @@ def test_each_kind_of_line_goes_to_its_endpoint_with_one_output_token(warm, serv
     assert server.bodies == [ONE_TOKEN | {"prompt": "a", "cache_salt": "s"}, ONE_TOKEN | CHAT | {"model": "adapter"}]
 
 
+@pytest.mark.parametrize(
+    ("body", "path", "one_token"),
+    [
+        (CHAT | {"system": "Rules", "max_tokens": 2000}, "/v1/messages", {}),
+        (CHAT | {"tools": [{"name": "a", "input_schema": {}}]}, "/v1/messages", {}),
+        ({"instructions": "Rules", "input": "a"}, "/v1/responses", {"max_output_tokens": 1, "store": False}),
+    ],
+)
+def test_an_agents_body_goes_whole_to_its_own_route(warm, server, body, path, one_token):
+    usage = {"input_tokens": 10, "cache_read_input_tokens": 128}
+    server.answer = lambda body: (200, {"usage": usage})
+    assert warm([body])[1]["prompt_tokens"] == 138
+    expected = body | ONE_TOKEN | one_token
+    if one_token:
+        del expected["max_tokens"]
+    assert (server.paths, server.bodies) == ([path], [expected])
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_json_array_gives_the_same_as_lines(warm, indent, encoding):
+    items = [CHAT, {"prompt": "a]"}, 7, CHAT]
+    as_lines, as_array = warm(items), warm(f"\n{json.dumps(items, indent=indent)}\n".encode(encoding))
+    assert as_array[1] | {"seconds": 0} == as_lines[1] | {"seconds": 0}
+    assert (as_array[1]["warmed_lines"], as_array[1]["failures"][0]["line"]) == (3, 3)
+
+
+@pytest.mark.parametrize("end", ["", " {}]", "] []"])
+def test_a_broken_array_is_named(warm, end):
+    status, summary, _ = warm(f'[{{"prompt": "a"}}\n{end}'.encode())
+    assert (status, summary["warmed_lines"]) == (2, 1)
+    assert "line 2: not a valid JSON array" in summary["error"]
+
+
+@pytest.mark.parametrize("depth", [200, 900, 990, 1000, 100_000])
+def test_deep_nesting_is_refused(warm, server, depth):
+    status, summary, _ = warm([f'{{"prompt": "a", "user": {"[" * depth}{"]" * depth}}}'])
+    assert (status, server.bodies) == (1, [])
+    assert "nested" in summary["failures"][0]["error"]
+
+
 def test_flags_outrank_the_line_and_its_other_options_stay(warm, server):
     line = {"prompt": "a", "model": "old", "vllm_xargs": {"cache_priority": 1, "cache_from": "disk", "other": 2}}
     warm([line], "--priority=80", "--ttl=60", "--model=adapter", "--data-parallel-rank=3")
@@ -79,12 +120,12 @@ def test_a_file_is_read_as_people_save_it(warm, server, encoding, pack):
 
 
 def test_each_bad_line_is_named_and_the_rest_go_on(warm, server, monkeypatch):
-    monkeypatch.setattr(command, "MAX_LINE_LENGTH", 100)
+    monkeypatch.setattr(command, "MAX_REQUEST_LENGTH", 100)
     server.answer = lambda body: refusal(400, "too long") if body.get("prompt") == "refused" else completion()
     bad = {
         "not valid JSON": b'{"prompt": "a',
         "Expected `object`": b"7",
-        "neither `messages` nor `prompt`": b'{"input": "a"}',
+        "neither `messages` nor `prompt`": b'{"input": "a", "encoding_format": "float"}',
         "`vllm_xargs` must be": b'{"prompt": "a", "vllm_xargs": 1}',
         "over the limit": b'{"prompt": "%s"}' % (b"a" * 350),
         "not UTF-8": '{"prompt": "你好"}'.encode("gbk"),

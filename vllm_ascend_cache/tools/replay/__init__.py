@@ -15,10 +15,6 @@ MAX_REPLICAS = 256
 _LEAST_GIB, _MOST_GIB = 1e-6, 10**6
 
 
-class Refusal(Exception):
-    """Replay cannot go on, for a reason that the user can fix."""
-
-
 def add_parser(subparsers: argparse._SubParsersAction) -> None:
     parser = subparsers.add_parser(
         "replay",

@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 
 from vllm_ascend_cache.tools.json_lines import name_of
-from vllm_ascend_cache.tools.replay import Refusal
+from vllm_ascend_cache.tools.options import Refusal
 from vllm_ascend_cache.tools.replay.inputs import read_inputs
 from vllm_ascend_cache.tools.replay.memory import MemoryLimit
 from vllm_ascend_cache.tools.replay.model import ASSUMED_TFLOPS, ModelCost, model_cost

@@ -10,10 +10,12 @@ from tqdm import tqdm
 
 from vllm_ascend_cache.settings import variable
 from vllm_ascend_cache.tools.json_lines import MAX_TEXT_LENGTH, TraceError, name_of, open_input, read_lines
-from vllm_ascend_cache.tools.replay import Refusal
+from vllm_ascend_cache.tools.options import Refusal
+from vllm_ascend_cache.tools.prompts.loading import load_tokenizer
+from vllm_ascend_cache.tools.prompts.tokenizing import LogTokenizer
+from vllm_ascend_cache.tools.replay.logs import LogTracer
 from vllm_ascend_cache.tools.replay.model import BLOCK_STEP
 from vllm_ascend_cache.tools.replay.reader import Trace, TraceReader
-from vllm_ascend_cache.tools.replay.tokenizing import LogTokenizer, load_tokenizer
 from vllm_ascend_cache.tools.request_log import is_request
 
 if TYPE_CHECKING:
@@ -42,7 +44,7 @@ def read_inputs(
 
     _check_files(paths)
     reader = TraceReader(block_size)
-    tokenizer = LogTokenizer(load, block_size or BLOCK_STEP)
+    tracer = LogTracer(tokenizer := LogTokenizer(load), block_size or BLOCK_STEP)
     # The first file of each kind, by whether it is a request log.
     kinds: dict[bool, str] = {}
     for path in paths:
@@ -56,7 +58,7 @@ def read_inputs(
             if len(kinds) > 1:
                 raise Refusal(f"{kinds[True]} is a request log and {kinds[False]} is a trace; give only one kind")
             with tqdm(itertools.chain([first], rest), "Reading", unit="req", leave=False, disable=None) as lines:
-                reader.add(name, tokenizer.trace_lines(lines) if is_log else lines)
+                reader.add(name, tracer.trace_lines(lines) if is_log else lines)
     with _naming(", ".join(map(name_of, paths))):
         trace = reader.merged()
 
@@ -66,11 +68,9 @@ def read_inputs(
         notes.append(f"{len(paths):,} files, {order}.")
     if False in kinds and reader.are_files_unrelated():
         warnings.append(f"no two files share a prefix; engines must record with the same {variable('trace_secret')}")
-    if (num_names := len(tokenizer.model_names)) > 1:
+    if (num_names := len(tracer.model_names)) > 1:
         warnings.append(f"`model` has {num_names:,} different values; like LoRA adapters, they share no blocks")
-    if tokenizer.num_media:
-        warnings.append(f"the tokens of {tokenizer.num_media:,} media item(s) are not counted")
-    return Inputs(trace, notes, warnings)
+    return Inputs(trace, notes, warnings + tokenizer.warnings())
 
 
 def _check_files(paths: Sequence[str]) -> None:

@@ -7,7 +7,7 @@ from typing import Annotated, NamedTuple
 import msgspec
 
 from vllm_ascend_cache.scheduling.admission import ATTENTION_BLOCK_SIZE as BLOCK_STEP
-from vllm_ascend_cache.tools.replay import Refusal
+from vllm_ascend_cache.tools.options import Refusal
 from vllm_ascend_cache.tools.replay.caches.block_cache import Shape
 
 # The 310P keeps KV in fp16.

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from tqdm import tqdm
 
 from vllm_ascend_cache.kv_offload.tier_specs import MOST_STAGING_BYTES
-from vllm_ascend_cache.tools.replay import ROUTES, Refusal
+from vllm_ascend_cache.tools.options import Refusal
+from vllm_ascend_cache.tools.replay import ROUTES
 from vllm_ascend_cache.tools.replay.caches.block_cache import Shape
 from vllm_ascend_cache.tools.replay.caches.deployment import Deployment, replay_deployment, replay_optimal
 from vllm_ascend_cache.tools.replay.model import ModelCost

@@ -3,7 +3,7 @@
 import argparse
 
 from vllm_ascend_cache.request_options import MAX_PRIORITY
-from vllm_ascend_cache.tools.options import KEY_HELP, URL_HELP, add_server_flags, number
+from vllm_ascend_cache.tools.options import KEY_HELP, LOG_HELP, URL_HELP, add_server_flags, number
 
 
 def add_parser(subparsers: argparse._SubParsersAction) -> None:
@@ -16,7 +16,7 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
     parser.add_argument(
         "file",
         metavar="FILE",
-        help="one request on each line: a completion or chat body, or OpenAI's batch format; - for standard input",
+        help=LOG_HELP,
     )
     parser.add_argument("--url", required=True, help=URL_HELP)
     parser.add_argument("--model", help="use this model for every line (default: the line's own, or the server's)")

@@ -16,11 +16,9 @@ from tqdm import tqdm
 from vllm_ascend_cache.request_options import DEVICE
 from vllm_ascend_cache.tools.client import Client, RequestError, ServerError
 from vllm_ascend_cache.tools.json_lines import TraceError, name_of, open_input, read_past_errors
-from vllm_ascend_cache.tools.request_log import COMPLETIONS, read_request
+from vllm_ascend_cache.tools.request_log import COMPLETIONS, MAX_REQUEST_LENGTH, RESPONSES, read_request
 from vllm_ascend_cache.tools.warm.summary import Summary
 
-# A request can hold images.
-MAX_LINE_LENGTH = 64 << 20
 # None of these changes the prompt's tokens.
 _DROPPED = {
     # These ask for more output, or for output in another form.
@@ -28,8 +26,9 @@ _DROPPED = {
     # Logprobs of the prompt make the server compute it again, even if it is cached.
     *("echo", "prompt_logprobs", "logprobs", "top_logprobs", "logprob_token_ids"),
     # These belong to the request that was logged.
-    *("request_id", "kv_transfer_params", "ec_transfer_params"),
+    *("request_id", "kv_transfer_params", "ec_transfer_params", "background"),
 }
+_ONE_TOKEN: dict[str, dict[str, object]] = {RESPONSES: {"max_output_tokens": 1, "store": False}}
 
 
 def run(args: argparse.Namespace) -> int:
@@ -64,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
 class _Run:
     def __init__(self, args: argparse.Namespace, file: io.BufferedReader, summary: Summary) -> None:
         self._args, self._file, self._summary = args, file, summary
-        self._lines = read_past_errors(file, MAX_LINE_LENGTH)
+        self._lines = read_past_errors(file, MAX_REQUEST_LENGTH)
         options = {"cache_priority": args.priority, "cache_ttl": args.ttl}
         self._options = {name: value for name, value in options.items() if value is not None}
         # A pipe has none.
@@ -113,13 +112,17 @@ class _Run:
         options = request.body.get("vllm_xargs") or {}
         if not isinstance(options, dict):
             raise TraceError("`vllm_xargs` must be a JSON object")
-        if 0 in (options.get("cache_store"), request.body.get("cache_store")):
+        if not request.stores:
             self._summary.skipped_lines += 1
             return
         body = {name: value for name, value in request.body.items() if name not in _DROPPED}
         body["model"] = self._args.model or body.get("model") or default_model
         # The device is the nearest, so this skips no cache, and makes the server say what each one gave.
-        body.update(max_tokens=1, vllm_xargs={**options, **self._options, "cache_from": DEVICE})
+        body["vllm_xargs"] = {**options, **self._options, "cache_from": DEVICE}
+        body |= _ONE_TOKEN.get(request.path, {"max_tokens": 1})
+        # A budget for thinking must be below `max_tokens`, and changes only the answer.
+        if isinstance(thinking := body.get("thinking"), dict) and "budget_tokens" in thinking:
+            del body["thinking"]
         bodies, prompt = [body], body.get("prompt")
         if request.path == COMPLETIONS and isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
             # A server reports the hits of only one prompt.

@@ -5,7 +5,7 @@ from typing import TypedDict
 
 from vllm_ascend_cache.tools.client import Reply
 
-_MOST_LISTED_FAILURES = 1000
+MOST_LISTED_FAILURES = 1000
 
 
 class Failure(TypedDict):
@@ -33,14 +33,14 @@ class Summary:
         return self.warmed_lines + self.failed_lines + self.skipped_lines
 
     def add_reply(self, reply: Reply) -> None:
-        self.prompt_tokens += reply.usage.prompt_tokens
+        self.prompt_tokens += reply.usage.num_prompt_tokens
         for cache, num_tokens in reply.hits.items():
             self.cached_tokens = (self.cached_tokens or 0) + num_tokens
             self.cached_tokens_by_cache[cache] = self.cached_tokens_by_cache.get(cache, 0) + num_tokens
 
     def add_failure(self, line: int, error: str) -> None:
         self.failed_lines += 1
-        if len(self.failures) < _MOST_LISTED_FAILURES:
+        if len(self.failures) < MOST_LISTED_FAILURES:
             self.failures.append(Failure(line=line, error=error))
 
     def text(self) -> str:

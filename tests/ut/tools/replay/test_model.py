@@ -4,7 +4,7 @@ import types
 
 import pytest
 
-from vllm_ascend_cache.tools.replay import Refusal
+from vllm_ascend_cache.tools.options import Refusal
 from vllm_ascend_cache.tools.replay.model import ASSUMED_TFLOPS, model_cost
 
 QWEN3_8B = {

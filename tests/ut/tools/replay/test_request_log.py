@@ -3,15 +3,16 @@
 import pytest
 
 from vllm_ascend_cache.tools.json_lines import TraceError
+from vllm_ascend_cache.tools.prompts.tokenizing import LogTokenizer
 from vllm_ascend_cache.tools.replay.caches.dense import replay
+from vllm_ascend_cache.tools.replay.logs import LogTracer
 from vllm_ascend_cache.tools.replay.reader import TraceReader
-from vllm_ascend_cache.tools.replay.tokenizing import LogTokenizer
 from vllm_ascend_cache.tools.request_log import read_request
 
 
 def hits(*lines):
-    reader, tokenizer = TraceReader(), LogTokenizer(lambda: pytest.fail("token ids need no tokenizer"), 2)
-    reader.add("", tokenizer.trace_lines(enumerate(lines, 1)))
+    reader, tokenizer = TraceReader(), LogTokenizer(lambda: pytest.fail("token ids need no tokenizer"))
+    reader.add("", LogTracer(tokenizer, 2).trace_lines(enumerate(lines, 1)))
     return list(replay(reader.merged().prompts, "lru", 100))
 
 
