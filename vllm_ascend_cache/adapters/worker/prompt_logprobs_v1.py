@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from vllm.v1.outputs import LogprobsTensors
 
-from vllm_ascend_cache.sampling.logprobs import LOGITS_ROWS, prompt_logprobs
+from vllm_ascend_cache.sampling.logprobs import LOGITS_ROWS, Logprobs, prompt_logprobs
 from vllm_ascend_cache.upstream import compat
 from vllm_ascend_cache.upstream.patches import overridden
 
@@ -26,7 +26,7 @@ def in_chunks(model: Any, sampler: object, logprobs_mode: str) -> Iterator[None]
     def gather(_: torch.Tensor, count: int, tokens: torch.Tensor) -> LogprobsTensors:
         chunks = zip(put_off.pop().split(LOGITS_ROWS), tokens.split(LOGITS_ROWS), strict=True)
         parts = [prompt_logprobs(compute_logits(states), some_tokens, count, mode) for states, some_tokens in chunks]
-        return LogprobsTensors(*map(torch.cat, zip(*parts, strict=True)))
+        return LogprobsTensors(*Logprobs(*map(torch.cat, zip(*parts, strict=True))))
 
     with overridden(model, "compute_logits", put_off_logits), overridden(sampler, "gather_logprobs", gather):
         yield

@@ -53,7 +53,7 @@ class Remote:
         if request.path == COMPLETIONS:
             given, add_special_tokens = completions_of(request)
             for one in given:
-                body = {"prompt": one, "add_special_tokens": add_special_tokens}
+                body: dict[str, object] = {"prompt": one, "add_special_tokens": add_special_tokens}
                 prompts.append(await self._tokens(request, body) if isinstance(one, str) else one)
         else:
             chat = chat_form.chat_of(request, self._line, self._left_out.add)

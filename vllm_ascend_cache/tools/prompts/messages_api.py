@@ -49,7 +49,7 @@ class _Body(msgspec.Struct):
 def as_chat(fields: dict[str, Any], line: str, leave_out: Callable[[str], None]) -> dict[str, Any]:
     """Raises msgspec.ValidationError."""
     body, is_oldest = msgspec.convert(fields, _Body), line == versions.LINES[0]
-    messages = []
+    messages: list[Message] = []
     for turn in _Turn("system", body.system or ""), *body.messages:
         if turn.role != "system":
             messages += _messages_of(turn, leave_out)

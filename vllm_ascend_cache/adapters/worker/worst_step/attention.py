@@ -30,7 +30,7 @@ class Attention:
         self._config, self._device = config, device
         self._length = config.model_config.max_model_len
         self._zeros = partial(torch.zeros, dtype=torch.float16, device=device)
-        self._backends: dict[tuple[int, ...], AscendAttentionBackendImpl310] = {}
+        self._backends: dict[tuple[int, ...], Any] = {}
         self._recurrent_shapes: set[tuple[int, int, int, int]] = set()
         layers: dict[str, Any] = get_layers_from_vllm_config(config, AttentionLayerBase)  # type: ignore[type-abstract]
         for layer in layers.values():
