@@ -12,7 +12,8 @@ import gc
 import itertools
 import random
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 from vllm import envs
 
@@ -39,6 +40,21 @@ def steps(rig: Rig, num_blocks: int, mean_prompt: int, num_waiting: int) -> Iter
         yield
 
 
+def time_the_causes_of_misses(rig: Rig) -> list[float]:
+    """Returns the list that gets the seconds of each call."""
+    seconds: list[float] = []
+
+    def timed(function: Callable[..., None], *args: object) -> None:
+        started = time.thread_time()
+        function(*args)
+        seconds.append(time.thread_time() - started)
+
+    meter = rig.scheduler.misses
+    meter.after_output = partial(timed, meter.after_output)
+    rig.scheduler.admission_gate._before_admission = partial(timed, meter.before_admission)
+    return seconds
+
+
 def with_events() -> dict:
     options = {"event_format": "router", "event_bind": True}
     return dict(events={"endpoint": f"tcp://127.0.0.1:{free_port()}"}, options=options)
@@ -54,7 +70,7 @@ def main() -> None:
     num_steps = arguments.steps
 
     names = "Off, ms | On, ms" if arguments.events else "Stock, ms | Plugin, ms"
-    rows = [f"| Line | Blocks | Limited by | Running | {names} | Ratio |", "|---" * 7 + "|"]
+    rows = [f"| Line | Blocks | Limited by | Running | {names} | Ratio | Causes of misses |", "|---" * 8 + "|"]
     for limit, cases in CASES.items():
         for num_blocks, mean_prompt in cases:
             limits = dict(max_num_seqs=NUM_RUNNING, max_num_batched_tokens=8192, clock=time.monotonic)
@@ -70,6 +86,7 @@ def main() -> None:
             num_running = [0, 0]
             for rig in rigs:
                 rig.scheduler_seconds = 0
+            for_misses = time_the_causes_of_misses(rigs[1])
             for _ in range(num_steps):
                 next(turns)
                 num_running = [total + len(rig.scheduler.running) for total, rig in zip(num_running, rigs, strict=True)]
@@ -79,6 +96,7 @@ def main() -> None:
             running = " and ".join(f"{total / num_steps:.0f}" for total in num_running)
             rows.append(
                 f"| {LINE} | {num_blocks:,} | {limit} | {running} | {stock:.2f} | {ours:.2f} | {ours / stock:.2f} |"
+                f" {sum(for_misses) / rigs[1].scheduler_seconds:.1%} |"
             )
     print("\n".join(rows))
 

@@ -10,10 +10,11 @@ _ODD, _OTHER_ODD = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xC2B2AE3D27D4EB4F)
 
 def numbers_of(token_ids: np.ndarray) -> np.ndarray:
     """By the token at which a passage starts. They are no secure hashes."""
-    ids = token_ids.astype(np.uint64)
-    # A product of neighbours depends on their order. All sums and products wrap around.
-    products = (ids[:-1] * _ODD + _OTHER_ODD) * (ids[1:] * _OTHER_ODD + _ODD)
-    sums = np.concatenate((np.zeros(1, np.uint64), (products * products).cumsum()))
+    # All sums and products wrap around.
+    mixed = token_ids.astype(np.uint64, copy=False) * _ODD + _OTHER_ODD
+    sums = np.zeros(len(mixed), np.uint64)
+    # Products of neighbours make a passage's number depend on the order of its tokens.
+    np.cumsum(mixed[:-1] * mixed[1:], out=sums[1:])
     return sums[LENGTH - 1 :] - sums[: max(0, len(sums) + 1 - LENGTH)]
 
 

@@ -5,7 +5,9 @@ This keeps a number for a sample of short passages. It keeps no token, and only 
 """
 
 from array import array
+from bisect import bisect_left
 from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,6 +16,21 @@ from vllm_ascend_cache.scheduling.miss_causes import Recalled
 
 # In each of two generations. Together they cover the last 4 to 8 million computed tokens, in about 25 MB.
 _MOST_PASSAGES = 1 << 17
+
+
+class Sample(NamedTuple):
+    """Some of a prompt's passages, in their order."""
+
+    places: list[int]
+    numbers: list[int]
+
+    @classmethod
+    def of(cls, tokens: Sequence[int]) -> "Sample":
+        numbers = passages.numbers_of(np.frombuffer(array("Q", tokens), np.uint64))
+        places = passages.sample(numbers)
+        # A run of one token, such as an image's, counts once.
+        places = places[np.sort(np.unique(numbers[places], return_index=True)[1])]
+        return cls(places.tolist(), numbers[places].tolist())
 
 
 class SeenText:
@@ -27,17 +44,25 @@ class SeenText:
         self._recent, self._older = {}, {}
 
     def recall(
-        self, tokens: Sequence[int], hashes: Sequence[bytes], start: int, scope: Hashable, remembers: bool
+        self,
+        tokens: Sequence[int],
+        sample: Sample,
+        hashes: Sequence[bytes],
+        start: int,
+        scope: Hashable,
+        remembers: bool,
     ) -> Recalled:
         """About the tokens from `start` on, where a block starts. Prompts of different scopes share nothing."""
         size, salt = self._block_size, hash(scope)
         first, last = start // size, min(len(tokens) // size, len(hashes))
         # For each block from the first to the last, the hash of the block before it.
         befores = [hashes[first - 1] if first else b"", *hashes[first:last]]
-        places, numbers = _passages(tokens[start : (last + 1) * size], salt)
-        ours = [befores[place // size] for place in places]
+        within = slice(bisect_left(sample.places, start), bisect_left(sample.places, (last + 1) * size))
+        places, numbers = sample.places[within], [number ^ salt for number in sample.numbers[within]]
+        ours = [befores[place // size - first] for place in places]
         theirs = list(map(self._recent.get, numbers, map(self._older.get, numbers)))
-        recalled = Recalled(self._partial(tokens, start, hash((salt, befores[0]))), _changed(places, ours, theirs))
+        num_changed = _changed(start, places, ours, theirs) if theirs.count(None) < len(theirs) else 0
+        recalled = Recalled(self._partial(tokens, start, hash((salt, befores[0]))), num_changed)
         if remembers:
             if len(self._recent) > _MOST_PASSAGES:
                 self._recent, self._older = {}, self._recent
@@ -52,20 +77,11 @@ class SeenText:
         return found[0] if isinstance(found, tuple) and is_the_same else 0
 
 
-def _passages(tokens: Sequence[int], salt: int) -> tuple[list[int], list[int]]:
-    """Where the sampled ones start, and their numbers."""
-    numbers = passages.numbers_of(np.frombuffer(array("q", tokens), np.int64))
-    places = passages.sample(numbers)
-    # A run of one token, such as an image's, counts once.
-    distinct = dict(zip((numbers[places].view(np.int64) ^ salt).tolist(), places.tolist(), strict=True))
-    return list(distinct.values()), list(distinct)
-
-
-def _changed(places: list[int], ours: list[bytes], theirs: list[object]) -> int:
+def _changed(start: int, places: list[int], ours: list[bytes], theirs: list[object]) -> int:
     """Up to the last passage that came after another beginning, the share that is known."""
     moved = [place for place, one, other in zip(places, ours, theirs, strict=True) if other not in (None, one)]
     if not moved:
         return 0
     end = max(moved)
     are_known = [other is not None for place, other in zip(places, theirs, strict=True) if place <= end]
-    return (end + passages.LENGTH) * sum(are_known) // len(are_known)
+    return (end + passages.LENGTH - start) * sum(are_known) // len(are_known)

@@ -1,7 +1,8 @@
 """Counts the prompt tokens that did not hit, by cause."""
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from operator import add
 from typing import NamedTuple
 
@@ -17,8 +18,20 @@ from vllm_ascend_cache.adapters.scheduler.retention import RetentionQueue
 from vllm_ascend_cache.metrics.series import MISS_SERIES, Misses
 from vllm_ascend_cache.request_options import DEVICE
 from vllm_ascend_cache.scheduling.miss_causes import Prospect, Recalled, causes_of
-from vllm_ascend_cache.scheduling.seen_text import SeenText
-from vllm_ascend_cache.upstream import compat
+from vllm_ascend_cache.scheduling.seen_text import Sample, SeenText
+from vllm_ascend_cache.upstream import compat, patches
+
+# An attribute of a request.
+_SAMPLE = "ascend_cache_passages"
+
+
+def _sampling(init: patches.Function, request: Request, *args: object, **kwargs: object) -> None:
+    """On the engine's input thread, where vLLM hashes the prompt's blocks too, and where no step waits for it."""
+    init(request, *args, **kwargs)
+    setattr(request, _SAMPLE, Sample([], []))
+    # An error would end that thread.
+    with suppress(OverflowError, TypeError):
+        setattr(request, _SAMPLE, Sample.of(request.prompt_token_ids or ()))
 
 
 class _Started(NamedTuple):
@@ -49,6 +62,7 @@ class MissMeter:
         if compat.collects_stats(scheduler):
             self._publisher = metrics.publisher(scheduler.vllm_config, MISS_SERIES)
             self._publisher.publish(self.tokens)
+            patches.around(Request, "__init__", _sampling)
 
     def add(self, request: Request, may_hit: bool) -> None:
         """Call while only its own options have limited its hit."""
@@ -84,15 +98,12 @@ class MissMeter:
         )
         if (queue := self._queue) is None:
             return prospect
-        held = 0 if is_in_doubt else self._num_leading(request, queue.holds)
+        held = 0 if is_in_doubt else _num_leading(request.block_hashes, queue.holds, 0)
         held = max(held, in_tiers.num_known_blocks if in_tiers else 0)
-        seen = max(held, self._num_leading(request, queue.has_seen))
+        seen = _num_leading(request.block_hashes, queue.has_seen, held)
         # The last token is always computed, for its logits.
         usable = min(held, (request.num_prompt_tokens - 1) // size) - self._num_dropped_blocks
         return prospect._replace(usable=usable * size * queue.has_states, held=held * size, seen=seen * size)
-
-    def _num_leading(self, request: Request, has: Callable[[BlockHash], bool]) -> int:
-        return bisect_left(request.block_hashes, True, key=lambda block_hash: not has(block_hash))
 
     def _count(self, request: Request, started: _Started) -> None:
         stats, prospect, stores = started
@@ -101,7 +112,12 @@ class MissMeter:
         if self._is_caching and request.prompt_token_ids:
             start = min(max(prospect.seen, num_hit) // size, len(request.block_hashes)) * size
             recalled = self.seen_text.recall(
-                request.prompt_token_ids, request.block_hashes, start, request.cache_salt, stores
+                request.prompt_token_ids,
+                getattr(request, _SAMPLE),
+                request.block_hashes,
+                start,
+                request.cache_salt,
+                stores,
             )
         causes = causes_of(
             num_tokens,
@@ -114,3 +130,9 @@ class MissMeter:
         self.tokens = Misses._make(map(add, self.tokens, causes))
         assert self._publisher is not None
         self._publisher.publish(self.tokens)
+
+
+def _num_leading(hashes: Sequence[BlockHash], has: Callable[[BlockHash], bool], least: int) -> int:
+    if least >= len(hashes) or not has(hashes[least]):
+        return least
+    return bisect_left(hashes, True, lo=least + 1, key=lambda block_hash: not has(block_hash))

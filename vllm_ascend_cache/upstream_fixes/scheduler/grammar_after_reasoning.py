@@ -28,7 +28,7 @@ class Fix(SchedulerMixin):
         self._for_this_output = ExitStack()
         manager = self.structured_output_manager
         # Stock's own also looks for the end of reasoning, which this class does instead.
-        patches.replace(manager, "should_advance", lambda one: one.use_structured_output and not self._reasons(one))
+        patches.replace(manager, "should_advance", self._should_advance)
 
     @override
     def get_grammar_bitmask(self, scheduler_output: SchedulerOutput) -> GrammarOutput | None:
@@ -51,8 +51,11 @@ class Fix(SchedulerMixin):
             return super().update_from_output(scheduler_output, model_runner_output)
 
     @override
-    def _update_request_with_output(self, request: Request, *args: Any, **kwargs: Any) -> tuple[list[int], bool]:
-        tokens, has_stopped = super()._update_request_with_output(request, *args, **kwargs)
+    def _update_request_with_output(self, request: Request, new_token_ids: list[int]) -> tuple[list[int], bool]:  # type: ignore[override]
+        # Every running request makes this call in every step.
+        if request.structured_output_request is None:
+            return super()._update_request_with_output(request, new_token_ids)
+        tokens, has_stopped = super()._update_request_with_output(request, new_token_ids)
         if self._reasons(request) and (start := self._answer_start(request, request.num_tokens - len(tokens), tokens)):
             assert request.structured_output_request is not None
             request.structured_output_request.reasoning_ended = True
@@ -65,6 +68,9 @@ class Fix(SchedulerMixin):
             # Stock is about to give the grammar all the step's tokens.
             self._for_this_output.enter_context(patches.overridden(grammar, "accept_tokens", accept_the_answer))
         return tokens, has_stopped
+
+    def _should_advance(self, request: Request) -> bool:
+        return request.structured_output_request is not None and not self._reasons(request)
 
     def _reasons(self, request: Request) -> bool:
         """Whether it has a grammar that is still to start."""
