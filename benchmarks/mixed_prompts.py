@@ -15,10 +15,11 @@ from pathlib import Path
 
 from rigs import harness
 
-NUM_PROMPTS, LONG_EVERY = 40, 8
-LONG_WORDS, SHORT_WORDS, OUTPUT_TOKENS = 2000, 30, 6
+NUM_PROMPTS, LONG_EVERY = 32, 8
+LONG_WORDS, SHORT_WORDS, OUTPUT_TOKENS = 1500, 30, 12
 LOAD = 0.5
-OPTIONS = dict(max_model_len=4096, max_num_batched_tokens=2048, num_gpu_blocks_override=256)
+# A CPU takes about as long for this many tokens as a card for the usual 2,048.
+OPTIONS = dict(max_model_len=4096, max_num_batched_tokens=256, num_gpu_blocks_override=256)
 FIGURES = {
     "mean_ttft_ms": "First token: mean",
     "median_ttft_ms": "Median",

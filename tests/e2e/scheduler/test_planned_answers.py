@@ -66,11 +66,13 @@ def serve_cold(llm, requests):
 
 
 def bound_steps_as_a_server_does(llm):
-    from vllm_ascend_cache.scheduling.step_costs import StepCosts
+    from vllm_ascend_cache.scheduling.step_costs import Prices, StepCosts
 
     planner = llm.llm_engine.engine_core.engine_core.scheduler.planner
     assert planner._costs is None, "LLM() must not bound its steps"
     planner._costs = StepCosts(1e-6)
+    # A tiny model's tokens can seem to be free, beside the fixed cost of a step.
+    planner._costs.prices = lambda: Prices(step=1, decode=0, context_token=0, prefill_token=1, attended_token=0)
 
 
 def seconds_waited(_):

@@ -22,6 +22,7 @@ from rigs.simulation.engine import SimulatedEngine
 from rigs.simulation.runtime import SimulatedRuntime
 from rigs.simulation.storage import SimulatedStorage
 from tests.e2e.scheduler.support import BLOCK, CheckedRig, prompt
+from vllm_ascend_cache.adapters.scheduler.ranking import LOOKAHEAD
 from vllm_ascend_cache.kv_offload.tier_specs import DISK, TierSpec
 from vllm_ascend_cache.upstream import our_config
 
@@ -373,11 +374,31 @@ def test_nothing_is_cut_without_chunked_prefill():
     assert rig.chunks_of(long) == [2000]
 
 
-def test_an_image_that_must_stay_whole_does():
-    rig = TimedRig(encoder_tokens=2048, disable_chunked_mm_input=True)
+@pytest.mark.parametrize("mode", [{}, dict(num_drafts=2), dict(layout="hybrid"), MODES["hybrid-async-mtp"]], ids=str)
+def test_a_prompt_whose_images_must_stay_whole_gets_vllms_chunks_until_they_are_computed(mode):
+    chunks = []
+    for bound in (0.2, 0):
+        rig = TimedRig(encoder_tokens=2048, disable_chunked_mm_input=True, options={"max_step_seconds": bound}, **mode)
+        decoding(rig)
+        steps_to_first_token(rig, long := rig.add([6] * 5000, mm_features=[image("large", 300, 600)]))
+        chunks.append(rig.chunks_of(long))
+    bounded, unbounded = chunks
+    assert bounded[0] == unbounded[0] > 900
+    assert len(bounded) > len(unbounded)
+
+
+def test_a_step_visits_only_so_many_of_those_that_wait_for_a_running_document():
+    rig = TimedRig(4000)
     decoding(rig)
-    steps_to_first_token(rig, long := rig.add([6] * 2000, mm_features=[image("large", 100, 1500)]))
-    assert rig.chunks_of(long)[:2] == [100, 1500]
+    document = started(rig, [6] * 8000)
+    followers = [rig.add([6] * 8000 + [number]) for number in range(300)]
+    planner = rig.scheduler.planner
+    with mock.patch.object(planner, "is_parked", wraps=planner.is_parked) as is_parked:
+        rig.step()
+    assert 0 < is_parked.call_count <= LOOKAHEAD
+    steps_to_first_token(rig, followers[-1])
+    assert document.num_output_tokens
+    assert rig.cached_tokens[followers[-1].request_id] == 8000 // 128 * 128
 
 
 # The metrics.

@@ -53,24 +53,20 @@ class Chunks:
         # If a restored request got nothing, vLLM would not come to the queue.
         is_restored = holds_blocks and request.status is not RequestStatus.RUNNING
         must_advance = request is plan.first or is_restored or (holds_blocks and request in self._stuck)
-        if not num_tokens and must_advance:
+        if self._has_whole_media(request, start):
+            # vLLM chooses ends that suit whole items, a drafter's look ahead and a hybrid model's states together.
+            most = num_tokens if most or must_advance else 0
+        elif not num_tokens and must_advance:
             # vLLM would wait for a step with room for a whole block, which need never come while others decode.
             num_tokens = self._align(request, request.num_tokens - start, *num_hit_tokens)
         if num_tokens > most:
             num_tokens = shortened(start, most, self._state_block_size, must_advance)
-            if num_tokens and self._config.disable_chunked_mm_input:
-                num_tokens = min(_outside_media(request, start, start + num_tokens) - start, num_asked)
         if num_tokens:
             plan.take(request, start, num_tokens)
         elif request is not plan.first:
             self.declined.add(request)
         return num_tokens
 
-
-def _outside_media(request: Request, start: int, end: int) -> int:
-    """Moves the end of a chunk out of an item: back to its start, or else on to its end."""
-    for item in request.mm_features:
-        first, stop = item.mm_position.offset, item.mm_position.offset + item.mm_position.length
-        if first < end < stop:
-            return first if first > start else stop
-    return end
+    def _has_whole_media(self, request: Request, start: int) -> bool:
+        places = (item.mm_position for item in request.mm_features if self._config.disable_chunked_mm_input)
+        return any(place.offset + place.length > start for place in places)

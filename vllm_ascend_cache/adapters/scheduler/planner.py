@@ -105,7 +105,7 @@ class Planner(NoPlanner):
         self._prefills: list[Request] = []
         self._reached: list[Request] = []
         self._reserved: list[Request] = []
-        self._num_running = self._num_held_up = 0
+        self._num_running = self._num_held_up = self._num_following = 0
         # Of the requests that decode.
         self._num_context_tokens = 0
         # By the identity of the step.
@@ -125,7 +125,7 @@ class Planner(NoPlanner):
     def before_step(self) -> None:
         scheduler = self._scheduler
         compat.requeue_skipped(scheduler)
-        self._num_running, self._num_held_up = len(scheduler.running), 0
+        self._num_running, self._num_held_up, self._num_following = len(scheduler.running), 0, 0
         for request in [one for one in self._held_up if not self._is_held_up(one)]:
             del self._held_up[request]
             self.ranking.outdate(request)
@@ -149,6 +149,9 @@ class Planner(NoPlanner):
         if is_held_up or self._is_beyond_the_held_up(request):
             return True
         if self._adapter_slots.keep_out(request) or self.ranking.leader_of(request, self._prefills):
+            # Each takes some time in every step, and they all wait for a request that has started.
+            self._num_following += 1
+            self.ranking.queue.is_closed |= self._num_following >= LOOKAHEAD
             return True
         # vLLM comes to a request that holds blocks before all others, whatever its rank.
         plan = self._chunks.plan

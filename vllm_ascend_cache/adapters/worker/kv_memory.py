@@ -24,7 +24,7 @@ _COPIES_IN_A_CONVERSION = 2
 class SizingWorker(_Worker):
     # None if the plugin has no part in the size.
     _step: Step | None = None
-    _kv_bytes = 0
+    _kv_bytes = _left_by_the_trial = 0
 
     @override
     def determine_available_memory(self) -> int:
@@ -91,16 +91,21 @@ class SizingWorker(_Worker):
     def _try_the_worst_step(self) -> str | None:
         """Says why, if it fails."""
         assert self.device is not None
+        npu = import_module("torch_npu").npu
+        npu.empty_cache()
+        free = npu.mem_get_info()[0]
         try:
             # vllm-ascend patches these layers when the worker is built.
             from vllm_ascend_cache.adapters.worker.worst_step import trial
 
             self._step = trial.run(self.vllm_config, self.device, self.peak_activation_memory)
+            npu.empty_cache()
+            self._left_by_the_trial = min(self._step.kept, max(0, free - npu.mem_get_info()[0]))
             return None
         except Exception as error:
             # The vendor's operators may raise anything.
             failure = f"the trial of the worst step failed with {type(error).__name__}: {error!s:.300}".rstrip(".")
-        import_module("torch_npu").npu.empty_cache()
+        npu.empty_cache()
         return failure
 
     def _scratch_share(self) -> float:
@@ -114,7 +119,7 @@ class SizingWorker(_Worker):
         npu = import_module("torch_npu").npu
         npu.empty_cache()
         needed = step.total - step.graphs
-        unused = npu.mem_get_info()[0] - needed
+        unused = npu.mem_get_info()[0] + self._left_by_the_trial - needed
         logger.info(
             "The KV cache takes %s on each chip, and %s stays unused in the largest step that was measured, of %s.",
             *map(gib, (self._kv_bytes, max(0, unused), needed)),

@@ -62,6 +62,10 @@ class Attention:
         width = 1 + (speculation.num_speculative_tokens if speculation else 0)
         self._attend(state, [width] * num_requests, [self._length] * num_requests)
 
+    def close(self) -> None:
+        """An older torch_npu needs a mask of the length squared, and `--max-model-len -1` may yet shorten that."""
+        AttentionMaskBuilder310.chunked_prefill_attn_mask = None
+
     def _attend(self, state: AscendAttentionState, query_lens: list[int], context_lens: list[int]) -> object:
         """Through vllm-ascend's own code. Every place in the block table names one block of zeros."""
         masks = AttentionMaskBuilder310(self._device, self._length)

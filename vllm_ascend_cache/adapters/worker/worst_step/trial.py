@@ -1,5 +1,6 @@
 """Runs each part, and adds them up."""
 
+from contextlib import closing
 from functools import partial
 
 import torch
@@ -14,8 +15,9 @@ from vllm_ascend_cache.scheduling.kv_budget import Step
 def run(config: VllmConfig, device: torch.device, profiled: int) -> Step:
     """`profiled` is the peak of stock's profile: the encoder and the largest batch, without attention."""
     attention = Attention(config, device)
-    decode = measure(attention.decode)
-    uses = [decode, *map(measure, attention.prefills())]
+    with closing(attention):
+        decode = measure(attention.decode)
+        uses = [decode, *map(measure, attention.prefills())]
     step = Step(
         forward=profiled + max(use.peak for use in uses),
         kept=sum(use.kept for use in uses),
