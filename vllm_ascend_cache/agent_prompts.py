@@ -4,10 +4,13 @@ An agent adds a note or a tag to each request. Wherever that changes an earlier 
 """
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from copy import deepcopy
 from itertools import takewhile
 from typing import Any
 
 Message = Mapping[str, Any]
+Render = Callable[[list[Message]], str]
+Question = Callable[[str, Render], bool]
 
 BILLING_TAG = "x-anthropic-billing-header"
 NOTE_ROLES = ("system", "developer")
@@ -39,29 +42,52 @@ def num_leading(messages: Iterable[object]) -> int:
     return sum(1 for _ in takewhile(lambda message: role_of(message) in NOTE_ROLES, messages))
 
 
-def stays_in_place(role: str, render: Callable[[list[Message]], str]) -> bool:
+def may_follow_a_result(role: str, render: Render) -> bool:
+    """Where roles must alternate, as in Mistral's templates, a tool's result counts as part of the answer."""
+    call = {"id": "call00001", "type": "function", "function": {"name": "read", "arguments": "{}"}}
+    messages: list[Message] = [
+        {"role": "user", "content": "A"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+    ]
+    messages.append({"role": "tool", "tool_call_id": call["id"], "name": "read", "content": "B"})
+    return _tried(render, [*messages, {"role": role, "content": "C"}]) is not None or _tried(render, messages) is None
+
+
+def stays_in_place(role: str, render: Render) -> bool:
     """Whether a template takes a note of this role. Some refuse it, some drop it, and some move it to the top."""
     roles = ["system", "user", "assistant", role, "user", role]
     texts = [f"Text{letter}" for letter in "ABCDEF"]
-    try:
-        prompt = render([{"role": one, "content": text} for one, text in zip(roles, texts, strict=True)])
-    except Exception:
-        # A template is a program, and may raise anything.
-        return False
+    prompt = _tried(render, [{"role": one, "content": text} for one, text in zip(roles, texts, strict=True)]) or ""
     places = [prompt.find(text) for text in texts[1:]]
     return min(places) >= 0 and places == sorted(places)
 
 
-def with_notes_placed(messages: Sequence[Message], may_stay: Callable[[str], bool]) -> list[Message]:
-    """`may_stay` is asked only about the roles of the notes that there are."""
+def with_notes_placed(messages: Sequence[Message], ask: Callable[[Question, str], bool]) -> list[Message]:
+    """`ask` puts a question about a role to the template. A chat with no note asks none."""
     start = num_leading(messages)
-    present = [role for role in NOTE_ROLES if role in map(role_of, messages[start:])]
-    forbidden = [role for role in present if not may_stay(role)]
-    return [*messages[:start], *_in_the_users_turns(messages[start:], forbidden)]
+    leading, rest = list(messages[:start]), messages[start:]
+    forbidden = [role for role in NOTE_ROLES if role in map(role_of, rest) and not ask(stays_in_place, role)]
+    if not forbidden:
+        return list(messages)
+    if "developer" in forbidden and start > 1:
+        # vLLM merges these only while it sees a developer's message.
+        texts = ("\n".join(filter(None, map(_text_of, _parts_of(one)))) for one in leading)
+        leading = [{"role": "system", "content": _SEPARATOR.join(filter(None, texts))}]
+    has_results = "tool" in map(role_of, rest)
+    hosts = ("user", "tool") if has_results and not ask(may_follow_a_result, "user") else ("user",)
+    return [*leading, *_in_the_users_turns(rest, forbidden, hosts)]
 
 
-def _in_the_users_turns(messages: Sequence[Message], roles: Collection[str]) -> list[Message]:
-    """Each note joins the user's message before it, or else the one after it, or else becomes one.
+def _tried(render: Render, messages: list[Message]) -> str | None:
+    try:
+        return render(deepcopy(messages))
+    except Exception:
+        # A template is a program, and may raise anything.
+        return None
+
+
+def _in_the_users_turns(messages: Sequence[Message], roles: Collection[str], hosts: Collection[str]) -> list[Message]:
+    """Each note joins the message before it if its role is in `hosts`, or else the user's next, or becomes one.
 
     Where a note goes never depends on a later turn, so the next request has the same prefix.
     """
@@ -71,7 +97,7 @@ def _in_the_users_turns(messages: Sequence[Message], roles: Collection[str]) -> 
 
     def place_the_notes() -> None:
         for note in notes:
-            if placed and role_of(placed[-1]) == "user":
+            if placed and role_of(placed[-1]) in hosts:
                 placed[-1] = {**placed[-1], "content": _joined(placed[-1], note)}
             else:
                 placed.append({"role": "user", "content": _parts_of(note)})
@@ -81,7 +107,7 @@ def _in_the_users_turns(messages: Sequence[Message], roles: Collection[str]) -> 
         if role_of(message) in roles:
             notes += [message] if message.get("content") else []
             continue
-        if role_of(message) == "user" and notes and not (placed and role_of(placed[-1]) == "user"):
+        if role_of(message) == "user" and notes and not (placed and role_of(placed[-1]) in hosts):
             place_the_notes()
             message = {**message, "content": _joined(placed.pop(), message)}
         elif role_of(message) != "tool":

@@ -1,6 +1,7 @@
 """A request's cache options: `cache_priority`, `cache_ttl`, `cache_store` and `cache_from`, and its `cache_salt`."""
 
 import difflib
+import re
 import reprlib
 import threading
 import time
@@ -17,6 +18,10 @@ MAX_PRIORITY = 100
 SALT, STORE = "cache_salt", "cache_store"
 # Those that travel in `extra_args`. vLLM has a field of its own for the salt.
 OPTIONS = ("cache_priority", "cache_ttl", STORE, "cache_from")
+# Objects that may hold any option. `extra_body` is the OpenAI client's argument, which people also send as it is.
+OUR_OBJECTS = ("vllm_xargs", "extra_args", "extra_kwargs", "extra_body", "sampling_params")
+# How many such objects may be within each other.
+DEEPEST = 3
 DEVICE = "device"
 # The nearest first.
 CACHES = (DEVICE, "host", "disk", "store")
@@ -82,6 +87,11 @@ class _HasParams(Protocol):
 
     @property
     def pooling_params(self) -> Any: ...
+
+
+def may_hold_options(name: str) -> bool:
+    """In an object that is not ours, only the two options that guard a prompt are taken to be meant for us."""
+    return name in OUR_OBJECTS or bool(re.search(r"(args?|params|options)$", name, re.IGNORECASE))
 
 
 def parse(extra_args: Mapping[str, object] | None) -> RequestOptions:

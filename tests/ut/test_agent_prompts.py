@@ -19,6 +19,10 @@ def text(messages):
     return [f"{message['role']} {of(message['content'])}" for message in messages]
 
 
+def strict(question, role):
+    return question is not stays_in_place
+
+
 def part(words, kind="text"):
     return {"type": kind, "text": words}
 
@@ -43,6 +47,7 @@ def test_the_tag_goes_only_from_the_start_of_a_system_text(content, expected):
     [
         (["system a", "system b", "user c"], ["system a", "system b", "user c"]),
         (["user a", "system b", "developer c"], ["user a\n\nb\n\nc"]),
+        (["system a", "system b", "user c", "developer d"], ["system a\n\nb", "user c\n\nd"]),
         (["user a", "system b", "user c"], ["user a\n\nb", "user c"]),
         (["user a", "assistant b", "system c", "user d"], ["user a", "assistant b", "user c\n\nd"]),
         (["user a", "assistant b", "system c", "tool d"], ["user a", "assistant b", "tool d", "user c"]),
@@ -51,13 +56,23 @@ def test_the_tag_goes_only_from_the_start_of_a_system_text(content, expected):
 )
 def test_a_forbidden_note_joins_the_users_turn_and_any_other_stays(turns, expected):
     messages = chat(*turns)
-    assert text(with_notes_placed(messages, lambda role: False)) == expected
-    assert with_notes_placed(messages, lambda role: True) == messages == chat(*turns)
+    assert text(with_notes_placed(messages, strict)) == expected
+    assert with_notes_placed(messages, lambda question, role: True) == messages == chat(*turns)
+
+
+def test_where_roles_must_alternate_a_note_joins_the_result_before_it():
+    def render(messages):
+        roles = [one["role"] for one in messages if one["role"] != "tool" and "tool_calls" not in one]
+        assert all(role == ("user", "assistant")[index % 2] for index, role in enumerate(roles))
+        return str(messages)
+
+    placed = with_notes_placed(chat("user a", "tool b", "system c"), lambda question, role: question(role, render))
+    assert text(placed) == ["user a", "tool b\n\nc"]
 
 
 def test_a_note_leaves_an_image_in_its_place():
     messages = [{"role": "user", "content": [part("a"), {"type": "image_url"}]}, *chat("system b")]
-    assert text(with_notes_placed(messages, lambda role: False)) == ["user a|image|b"]
+    assert text(with_notes_placed(messages, strict)) == ["user a|image|b"]
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -65,7 +80,7 @@ def test_each_request_of_a_conversation_starts_with_the_one_before(seed):
     rng, turns, requests = random.Random(seed), ["system rules", "user go"], []
     for number in range(8):
         turns += [f"{role} {number}" for role in rng.choices(["user", "tool", "system", "developer"], k=3)]
-        requests.append(text(with_notes_placed(chat(*turns), lambda role: False)))
+        requests.append(text(with_notes_placed(chat(*turns), strict)))
         turns.append("assistant ok")
     assert all(later[: len(earlier)] == earlier for earlier, later in pairwise(requests))
 

@@ -12,6 +12,8 @@ def numbers_of(token_ids: np.ndarray) -> np.ndarray:
     """By the token at which a passage starts. They are no secure hashes."""
     # All sums and products wrap around.
     mixed = token_ids.astype(np.uint64, copy=False) * _ODD + _OTHER_ODD
+    # Without this, a number would depend only on two small sums of the ids.
+    mixed ^= mixed >> np.uint64(29)
     sums = np.zeros(len(mixed), np.uint64)
     # Products of neighbours make a passage's number depend on the order of its tokens.
     np.cumsum(mixed[:-1] * mixed[1:], out=sums[1:])

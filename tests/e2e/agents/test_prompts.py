@@ -54,6 +54,12 @@ def test_each_turn_starts_with_the_one_before_and_has_every_note(server, tokeniz
     assert "billing" not in texts[-1]
 
 
+def test_a_developers_note_after_two_system_messages_is_answered(server, tokenizer):
+    roles = "system", "system", "user", "assistant", "developer", "user"
+    body = dict(messages=[{"role": role, "content": f"Text {index}"} for index, role in enumerate(roles)], max_tokens=1)
+    assert "[system]Text 0\n\nText 1<|endoftext|>[user]Text 2" in tokenizer.decode(served(server, "chat", body))
+
+
 @each_api
 @pytest.mark.parametrize("has_an_effort", [False, True])
 def test_the_commands_get_the_servers_tokens(server, tokenizer, api, has_an_effort):

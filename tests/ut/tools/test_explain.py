@@ -105,7 +105,15 @@ def test_equal_causes_are_grouped_and_the_dearest_comes_first(explain):
 
 @pytest.mark.parametrize(
     "first",
-    [{"cache_salt": "a"}, {"vllm_xargs": {"cache_salt": "a"}}, {"model": "adapter"}, {"cache_store": 0}],
+    [
+        {"cache_salt": "a"},
+        {"vllm_xargs": {"cache_salt": "a"}},
+        {"model": "adapter"},
+        {"cache_store": 0},
+        {"extra_body": {"cache_salt": "a"}},
+        {"extra_body": {"cache_store": 0}},
+        {"cache_salt": "a", "vllm_xargs": {"cache_salt": None}},
+    ],
     ids=str,
 )
 def test_nothing_is_compared_across_salts_or_with_a_private_request(explain, first):
@@ -126,7 +134,7 @@ def test_bad_lines_and_what_is_left_out_are_named(explain):
     assert (status, report["requests"], [one["line"] for one in report["failures"]]) == (1, 1, [1, 2])
     assert "line 1: HTTP 400: too long" in err
     assert "`previous_response_id` changes a prompt" in err
-    assert explain([])[0] == explain([{"a": 1}])[0] == 2
+    assert explain([])[0] == explain([{"a": 1}, {"input": "a", "\ud800": 1}])[0] == 2
 
 
 def test_it_needs_a_source_of_tokens(capsys):

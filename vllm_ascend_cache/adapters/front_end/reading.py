@@ -8,7 +8,7 @@ from itertools import chain
 
 from vllm_ascend_cache import request_options
 from vllm_ascend_cache.adapters.front_end import near_misses
-from vllm_ascend_cache.request_options import OPTIONS, SALT, STORE, Given
+from vllm_ascend_cache.request_options import DEEPEST, OPTIONS, OUR_OBJECTS, SALT, STORE, Given
 from vllm_ascend_cache.upstream import compat
 from vllm_ascend_cache.upstream_fixes.requests.refusal import Refusal
 
@@ -21,11 +21,6 @@ HEADERS = {
 }
 _SPELLED = {header.lower(): header for header in HEADERS}
 _HEADER_OF = {option: header for header, option in HEADERS.items()}
-# Objects that may hold any option. `extra_body` is the OpenAI client's argument, which people also send as it is.
-_OURS = (XARGS, "extra_args", "extra_kwargs", "extra_body", "sampling_params")
-# In any other object of options, only the two that guard a prompt are taken to be meant for us.
-_OF_OPTIONS = re.compile(r"(args?|params|options)$", re.IGNORECASE)
-_DEEPEST = 3
 _NOTHING = Given()
 
 # An option's name, and its value.
@@ -107,15 +102,15 @@ def _in_object(fields: object, names: tuple[str, ...] = (SALT, *OPTIONS), depth:
             yield name, value
         elif meant := near_misses.meant_by(name):
             raise Refusal(f"{reprlib.repr(name)} is not a cache option. Did you mean {meant}?", parameter=meant)
-        elif depth < _DEEPEST and (name in _OURS or _OF_OPTIONS.search(name)):
+        elif depth < DEEPEST and request_options.may_hold_options(name):
             inner.append((name, _decoded(name, value)))
     for name, value in inner:
-        yield from _in_object(value, names if name in _OURS else (SALT, STORE), depth + 1)
+        yield from _in_object(value, names if name in OUR_OBJECTS else (SALT, STORE), depth + 1)
 
 
 def _decoded(name: str, value: object) -> object:
     """A form holds `vllm_xargs` as JSON text."""
-    if name not in _OURS or not isinstance(value, str | list):
+    if name not in OUR_OBJECTS or not isinstance(value, str | list):
         return value
     try:
         decoded = json.loads(value) if isinstance(value, str) else value
@@ -129,7 +124,7 @@ def _decoded(name: str, value: object) -> object:
 def _in_fields(fields: Iterable[tuple[str, object]]) -> Found:
     for name, value in fields:
         # The OpenAI client writes an object into a form as `vllm_xargs[cache_store]`.
-        *outer, last = re.findall(r"[^\[\].]+", name)[: _DEEPEST + 1] or [name]
+        *outer, last = re.findall(r"[^\[\].]+", name)[: DEEPEST + 1] or [name]
         if outer and near_misses.meant_by(name):
             outer, last = [], name
         nested = {last: _typed(last, value) if isinstance(value, str) else value}

@@ -60,6 +60,8 @@ def chat_of(request: LoggedRequest, line: str, leave_out: Callable[[str], None])
             fields = responses_api.as_chat(fields, is_oldest, leave_out)
     except msgspec.ValidationError as error:
         raise TraceError(f"line {request.line_number}: {str(error).replace('`$.', '`')}") from None
+    except UnicodeError:
+        raise TraceError(f"line {request.line_number}: a string holds half of a surrogate pair") from None
     body = convert(request.line_number, fields, _Body)
     arguments = dict(body.chat_template_kwargs or {})
     if arguments.pop("chat_template", None):

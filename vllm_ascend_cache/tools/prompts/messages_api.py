@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator
+from itertools import takewhile
 from typing import Any
 
 import msgspec
@@ -10,6 +11,7 @@ from vllm_ascend_cache.agent_prompts import BILLING_TAG, without_billing_tag
 from vllm_ascend_cache.upstream import versions
 
 Message = dict[str, Any]
+_NO_THINKING = ("disabled", "between_tools")
 
 
 class _Block(msgspec.Struct):
@@ -49,14 +51,19 @@ class _Body(msgspec.Struct):
 def as_chat(fields: dict[str, Any], line: str, leave_out: Callable[[str], None]) -> dict[str, Any]:
     """Raises msgspec.ValidationError."""
     body, is_oldest = msgspec.convert(fields, _Body), line == versions.LINES[0]
-    messages: list[Message] = []
-    for turn in _Turn("system", body.system or ""), *body.messages:
+    leading = [turn.content for turn in takewhile(lambda turn: turn.role == "system", body.messages)]
+    texts = [_system_text(content) for content in (body.system, *leading) if content]
+    if len(texts) > 1 and not is_oldest:
+        leave_out("whether the template takes a second system message at the start")
+    has_a_system_prompt = any(texts) or (isinstance(body.system, str) and body.system)
+    messages: list[Message] = [{"role": "system", "content": "".join(texts)}] if has_a_system_prompt else []
+    for turn in body.messages[len(leading) :]:
         if turn.role != "system":
             messages += _messages_of(turn, leave_out)
         elif text := _system_text(turn.content):
             messages.append({"role": "system", "content": text})
     effort = (body.output_config or {}).get("effort")
-    if versions.numbers(line) >= versions.numbers("0.35") and (body.thinking or {}).get("type") == "disabled":
+    if versions.numbers(line) >= versions.numbers("0.35") and (body.thinking or {}).get("type") in _NO_THINKING:
         effort = "none"
     return {
         "messages": messages,

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from contextlib import suppress
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any, cast
 
 from vllm_ascend_cache import agent_prompts
@@ -21,12 +21,12 @@ class ChatRenderer:
         self._tokenizer = tokenizer
         # Images and the like. Each tells prompts apart, but only a processor could count its tokens.
         self.num_media = 0
-        self._may_stay = cache(partial(agent_prompts.stays_in_place, render=self._text))
+        self._ask = cache(lambda question, role: question(role, self._text))
 
     def render(self, chat: Chat) -> str:
         """A template is a program, and may raise anything."""
         untagged = list(map(agent_prompts.without_billing_tag, chat.messages))
-        return self._text(agent_prompts.with_notes_placed(untagged, self._may_stay), **chat.arguments)
+        return self._text(agent_prompts.with_notes_placed(untagged, self._ask), **chat.arguments)
 
     def _text(self, messages: list[Message], **arguments: Any) -> str:
         prepared = list(map(self._prepare, self._without_developers(messages)))

@@ -38,6 +38,9 @@ def as_chat(fields: dict[str, Any], is_oldest_line: bool, leave_out: Callable[[s
     items = [_Item(role="user", content=body.input)] if isinstance(body.input, str) else body.input
     messages: list[Message] = [{"role": "system", "content": body.instructions}] if body.instructions else []
     for item in items:
+        if is_oldest_line and item.role == "assistant" and item.status is None:
+            # 0.23 joins a text to the calls before it only if it is an answer as the server gave it.
+            messages.append({"role": "assistant"})
         _add(item, messages, leave_out)
     if body.truncation == "auto":
         leave_out("`truncation`")

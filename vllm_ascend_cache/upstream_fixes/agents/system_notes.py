@@ -17,13 +17,13 @@ from vllm.renderers import ChatParams, hf
 from vllm.renderers.base import BaseRenderer
 
 from vllm_ascend_cache import agent_prompts
-from vllm_ascend_cache.agent_prompts import BILLING_TAG, Message
+from vllm_ascend_cache.agent_prompts import BILLING_TAG, Message, Question
 from vllm_ascend_cache.upstream import patches
 from vllm_ascend_cache.upstream.patches import Function
 
-# An attribute of a renderer: by template and role, whether a note may stay. A trusted client can bring a template.
-_MAY_STAY = "ascend_cache_notes_may_stay"
-_MOST_TEMPLATES = 64
+# An attribute of a renderer: the answers by template, question and role. A trusted client can bring a template.
+_ANSWERS = "ascend_cache_template_answers"
+_MOST_ANSWERS = 64
 
 
 def install(_: object) -> None:
@@ -47,19 +47,19 @@ def _placing_notes(
     *args: object,
     **kwargs: object,
 ) -> object:
-    may_stay = partial(_may_stay, renderer, chat_params)
-    placed = [agent_prompts.with_notes_placed(messages, may_stay) for messages in conversations]
+    ask = partial(_ask, renderer, chat_params)
+    placed = [agent_prompts.with_notes_placed(messages, ask) for messages in conversations]
     return render(renderer, placed, chat_params, *args, **kwargs)
 
 
-def _may_stay(renderer: BaseRenderer, params: ChatParams, role: str) -> bool:
-    known = vars(renderer).setdefault(_MAY_STAY, LRUCache(_MOST_TEMPLATES))
-    if (key := (params.chat_template, role)) not in known:
+def _ask(renderer: BaseRenderer, params: ChatParams, question: Question, role: str) -> bool:
+    known = vars(renderer).setdefault(_ANSWERS, LRUCache(_MOST_ANSWERS))
+    if (key := (params.chat_template, question, role)) not in known:
         # Without the request's own options, which could make any template fail.
         plain = ChatParams(params.chat_template, params.chat_template_content_format)
         # A refusal is an answer here, and not an error for the log.
         with patches.overridden(hf.logger, "disabled", True):
-            known[key] = agent_prompts.stays_in_place(role, partial(_text, renderer, plain))
+            known[key] = question(role, partial(_text, renderer, plain))
     return known[key]
 
 

@@ -25,6 +25,19 @@ def test_bodies_come_back_whole_with_their_path():
     ]
 
 
+@pytest.mark.parametrize(
+    ("fields", "url", "path"),
+    [
+        ({"thinking": {"type": "disabled"}}, None, "/v1/messages"),
+        ({"thinking": {"type": "disabled"}, "tools": [{"function": {}}]}, None, "/v1/chat/completions"),
+        ({"thinking": {"type": "disabled"}}, "/v1/chat/completions", "/v1/chat/completions"),
+        ({}, "/v1/messages?beta=true", "/v1/messages"),
+    ],
+)
+def test_a_lines_url_or_else_its_fields_give_its_route(fields, url, path):
+    assert read_request(1, {"url": url, "body": {"messages": []} | fields}).path == path
+
+
 def test_each_prompt_of_a_list_is_a_request():
     assert hits({"prompt": [1, 2, 3, 4, 5]}, {"prompt": [[1, 2, 3, 4], [1, 2, 4, 3], [3, 4]]}) == [0, 2, 1, 0]
 
