@@ -32,6 +32,11 @@ RELEASED = {
     ("0.23", "qwen3_vl"): ("3658d8d7cea5f0af", "4b9ab1ecd9c034e7"),
     ("0.23", "qwen3_5"): ("1191ee4456ee9cd8", "2c56c309aae5ff02"),
     ("0.23", "qwen3_yarn"): ("1fd83403c7ed3b12", "cb8da3e66fb827aa"),
+    ("0.30", "qwen3"): ("9c4db5ec8d4d26c5", "63cf679aa9a203e6"),
+    ("0.30", "qwen3_vl"): ("8b3de3b33e1c9d42", "9ea38b3fdf6b49ac"),
+    ("0.30", "qwen3_5"): ("b3dffc77d7dddc8e", "614604cc3374683f"),
+    ("0.35", "qwen3"): ("8fa6143310c72495", "1b5f614a03573c48"),
+    ("0.35", "qwen3_vl"): ("82ab7091bb65882d", "9f7431afdb75a1a2"),
 }
 
 
@@ -63,7 +68,7 @@ def stored(directory):
 @pytest.mark.parametrize("build", PROMPTS, ids=lambda build: build.__name__)
 def test_only_a_model_whose_kv_has_changed_misses(build, tmp_path):
     if (released := RELEASED.get((LINE, build.__name__))) is None:
-        pytest.skip("No entries of this model and line are on record.")
+        pytest.skip("456a1eb could not start this model on this line.")
     store(build, tmp_path)
     namespace, keys = stored(tmp_path)
     assert keys == released[1]
