@@ -68,7 +68,7 @@ def stored(directory):
 @pytest.mark.parametrize("build", PROMPTS, ids=lambda build: build.__name__)
 def test_only_a_model_whose_kv_has_changed_misses(build, tmp_path):
     if (released := RELEASED.get((LINE, build.__name__))) is None:
-        pytest.skip("456a1eb could not start this model on this line.")
+        pytest.skip("456a1eb could not serve this model on this line.")
     store(build, tmp_path)
     namespace, keys = stored(tmp_path)
     assert keys == released[1]

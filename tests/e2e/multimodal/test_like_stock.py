@@ -72,7 +72,9 @@ def prompts_with_media(name):
 
     yield "text", {"prompt": "Hello, 世界"}
     for kind, pictures in PICTURES.items():
-        yield kind, prompt(image=pictures())
+        # vLLM's own processor for InternVL takes nothing but PIL's images.
+        if name != "internvl" or kind not in ("array", "tensor"):
+            yield kind, prompt(image=pictures())
     yield "an id", prompt(image=[image(0)]) | {"multi_modal_uuids": {"image": ["photo"]}, "cache_salt": "a"}
     for options in FOR_ANY_IMAGE + FOR_A_GRID * has_grids:
         yield f"images with {options}", prompt(options, image=PICTURES["wide and tall"]())
