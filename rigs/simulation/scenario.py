@@ -268,6 +268,10 @@ class Scenario:
         is_current = self._weights_of.get(tiers.scope.namespace) == engine.model.weights
         if request.cache_salt and setup.resets:
             return 0
+        # A decode whose prefill came before a reset is erased with it.
+        promise = (request.kv_transfer_params or {}).get("ascend_cache")
+        if promise and promise["reset_time"] < tiers.scope.reset_time:
+            return 0
         if setup.has_faults or not is_current or any(one.era != engine.era for one in self.engines):
             return 0
 

@@ -50,6 +50,12 @@ def test_no_wrong_kv_no_hang_no_leak_and_no_missed_hit(seeds):
     assert [event for event in EVENTS if counts[event] < 5] == []
 
 
+@pytest.mark.line("0.23")
+@pytest.mark.parametrize("seed", [367, 368, 712])
+def test_a_request_that_keeps_preempting_itself_lets_the_paused_ones_end(seed):
+    assert Scenario(seed).run().counts["preemptions"]
+
+
 def test_a_seed_repeats_exactly():
     seed = next(seed for seed in range(100) if (setup := Scenario(seed).setup).has_faults and setup.has_two_engines)
     first, second = (Scenario(seed).run() for _ in range(2))

@@ -206,6 +206,9 @@ class Planner(NoPlanner):
     def preempted(self, request: Request) -> None:
         self.ranking.look_up(request)
         self._stuck.clear()
+        # It may go first again, and lack the blocks that the paused ones hold. So they must get on meanwhile.
+        holders = [*self._prefills, *compat.waiting_with_blocks(self._scheduler)]
+        self._stuck.update(one for one in holders if one.num_computed_tokens)
 
     def remove(self, request: Request) -> None:
         self.ranking.remove(request)
