@@ -48,7 +48,6 @@ PRIVATE_NAMES = (
     ),
     Private("vllm.v1.structured_output:StructuredOutputManager", "_create_grammar _get_reasoner", _ONLY_0_23),
     Private(_SCHEDULER, "_free_request _preempt_request _inflight_prefills _update_from_kv_xfer_finished"),
-    Private(_SCHEDULER, "_update_request_with_output", _ONLY_0_23),
     Private(_SCHEDULER, "_connector_finished _mamba_block_aligned_split"),
     Private(
         _SCHEDULER,

@@ -26,6 +26,8 @@ class Fix(SchedulerMixin):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._for_this_output = ExitStack()
+        # During an output: for each request whose grammar is still to start, its tokens before that output.
+        self._num_earlier: dict[Request, int] = {}
         manager = self.structured_output_manager
         # Stock's own also looks for the end of reasoning, which this class does instead.
         patches.replace(manager, "should_advance", self._should_advance)
@@ -47,30 +49,32 @@ class Fix(SchedulerMixin):
     def update_from_output(
         self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
     ) -> dict[int, EngineCoreOutputs]:
+        if scheduler_output.has_structured_output_requests:
+            requests = filter(None, map(self.requests.get, scheduler_output.num_scheduled_tokens))
+            self._num_earlier = {request: request.num_tokens for request in requests if self._reasons(request)}
         with self._for_this_output:
-            return super().update_from_output(scheduler_output, model_runner_output)
-
-    @override
-    def _update_request_with_output(self, request: Request, new_token_ids: list[int]) -> tuple[list[int], bool]:  # type: ignore[override]
-        # Every running request makes this call in every step.
-        if request.structured_output_request is None:
-            return super()._update_request_with_output(request, new_token_ids)
-        tokens, has_stopped = super()._update_request_with_output(request, new_token_ids)
-        if self._reasons(request) and (start := self._answer_start(request, request.num_tokens - len(tokens), tokens)):
-            assert request.structured_output_request is not None
-            request.structured_output_request.reasoning_ended = True
-            grammar = _grammar_of(request)
-            accept = grammar.accept_tokens
-
-            def accept_the_answer(request_id: str, new: list[int]) -> bool:
-                return start == len(new) or accept(request_id, new[start:])
-
-            # Stock is about to give the grammar all the step's tokens.
-            self._for_this_output.enter_context(patches.overridden(grammar, "accept_tokens", accept_the_answer))
-        return tokens, has_stopped
+            outputs = super().update_from_output(scheduler_output, model_runner_output)
+        self._num_earlier = {}
+        return outputs
 
     def _should_advance(self, request: Request) -> bool:
-        return request.structured_output_request is not None and not self._reasons(request)
+        """Stock asks once it has appended a step's tokens, and also about drafts."""
+        if request.structured_output_request is None:
+            return False
+        if (num_earlier := self._num_earlier.pop(request, None)) is None:
+            return not self._reasons(request)
+        if not (start := self._answer_start(request, num_earlier, request.all_token_ids[num_earlier:])):
+            return False
+        request.structured_output_request.reasoning_ended = True
+        grammar = _grammar_of(request)
+        accept = grammar.accept_tokens
+
+        def accept_the_answer(request_id: str, new: list[int]) -> bool:
+            return start == len(new) or accept(request_id, new[start:])
+
+        # Stock is about to give the grammar all the step's tokens.
+        self._for_this_output.enter_context(patches.overridden(grammar, "accept_tokens", accept_the_answer))
+        return True
 
     def _reasons(self, request: Request) -> bool:
         """Whether it has a grammar that is still to start."""
