@@ -5,6 +5,7 @@ An entry hits if its namespace and its key are equal, and tests/ut has fixtures 
 
 import hashlib
 import struct
+from contextlib import chdir
 
 import numpy as np
 import pytest
@@ -29,14 +30,14 @@ PROMPTS = {
 # By line and model: the start of the namespace, and a digest of the keys, of what `store` left with 456a1eb installed.
 RELEASED = {
     ("0.23", "qwen3"): ("51f3a24a603efae0", "6500e81a3bb98c25"),
-    ("0.23", "qwen3_vl"): ("3658d8d7cea5f0af", "4b9ab1ecd9c034e7"),
-    ("0.23", "qwen3_5"): ("1191ee4456ee9cd8", "2c56c309aae5ff02"),
+    ("0.23", "qwen3_vl"): ("3658d8d7cea5f0af", "e9b7b5f047fa8c65"),
+    ("0.23", "qwen3_5"): ("1191ee4456ee9cd8", "fd49cf9f99797503"),
     ("0.23", "qwen3_yarn"): ("1fd83403c7ed3b12", "cb8da3e66fb827aa"),
     ("0.30", "qwen3"): ("9c4db5ec8d4d26c5", "63cf679aa9a203e6"),
-    ("0.30", "qwen3_vl"): ("8b3de3b33e1c9d42", "9ea38b3fdf6b49ac"),
-    ("0.30", "qwen3_5"): ("b3dffc77d7dddc8e", "614604cc3374683f"),
+    ("0.30", "qwen3_vl"): ("8b3de3b33e1c9d42", "b0fdf29487a5f3de"),
+    ("0.30", "qwen3_5"): ("b3dffc77d7dddc8e", "4ec7defb0b1ba5e7"),
     ("0.35", "qwen3"): ("8fa6143310c72495", "1b5f614a03573c48"),
-    ("0.35", "qwen3_vl"): ("82ab7091bb65882d", "9f7431afdb75a1a2"),
+    ("0.35", "qwen3_vl"): ("82ab7091bb65882d", "cb8b3e491514acc5"),
 }
 
 
@@ -53,7 +54,8 @@ def store(build, directory):
     """Returns the tokens that each prompt found cached."""
     model, env = directory / "model", disk(directory / "disk")
     options = save(build, model) | dict(kv_offloading_size=0.05, worker_extension_cls="", skip_mm_profiling=True)
-    with harness.engine(model, directory, env, **options) as engine:
+    # An image's key covers the name that the model is given by.
+    with chdir(directory), harness.engine(model.name, directory, env, **options) as engine:
         outputs = [engine.generate([prompt], [dict(max_tokens=1)])[0] for prompt in PROMPTS[build]]
     return [output.num_cached_tokens for output in outputs]
 
