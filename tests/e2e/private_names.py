@@ -35,7 +35,7 @@ PRIVATE_NAMES = (
     Private("vllm.entrypoints.common.offline:OfflineInferenceMixin", "_render_and_add_requests", _NEW),
     Private("vllm.renderers.base:BaseRenderer", "_process_multimodal _process_tokens _process_tokens_async"),
     Private("vllm.renderers.base:BaseRenderer", "_executor _mm_executor"),
-    Private("vllm.renderers:hf", "_consolidate_system_messages"),
+    Private("vllm.renderers.hf", "_consolidate_system_messages"),
     Private("vllm.entrypoints.anthropic.serving:AnthropicServingMessages", "_convert_system_message _convert_messages"),
     Private("vllm.v1.engine.async_llm:AsyncLLM", "_add_streaming_input_request"),
     Private("vllm.renderers.base:BaseRenderer", "_readonly_mm_processor", _OLD),

@@ -5,6 +5,7 @@ import inspect
 import re
 from importlib import import_module
 from pathlib import Path
+from pkgutil import resolve_name
 
 import pytest
 
@@ -38,9 +39,8 @@ def foreign_private_names(path):
 
 @pytest.mark.parametrize(("owner", "name"), LISTED)
 def test_a_private_name_still_exists(owner, name):
-    module, _, attribute = owner.partition(":")
     import_module("vllm_ascend.ops")  # As a worker does first. The runners' imports are circular otherwise.
-    cls = getattr(import_module(module), attribute)
+    cls = resolve_name(owner)
     if not hasattr(cls, name):
         upstream = (base for base in cls.__mro__ if base.__module__.startswith("vllm"))
         assert any(re.search(rf"self\.{name}\b *[:=]", inspect.getsource(one)) for one in upstream)

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from vllm.config import VllmConfig, get_layers_from_vllm_config
+from vllm.model_executor.layers.attention import Attention as AttentionLayer
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.utils.math_utils import cdiv
 from vllm_ascend._310p.attention.attention_mask import AttentionMaskBuilder310
@@ -34,7 +35,7 @@ class Attention:
         self._recurrent_shapes: set[tuple[int, int, int, int]] = set()
         layers: dict[str, Any] = get_layers_from_vllm_config(config, AttentionLayerBase)  # type: ignore[type-abstract]
         for layer in layers.values():
-            if isinstance(backend := getattr(layer, "impl", None), AscendAttentionBackendImpl310):
+            if isinstance(layer, AttentionLayer) and isinstance(backend := layer.impl, AscendAttentionBackendImpl310):
                 self._backends[backend.num_heads, backend.num_kv_heads, backend.head_size] = backend
             elif hasattr(layer, "num_v_heads"):
                 heads = layer.num_k_heads // layer.tp_size, layer.num_v_heads // layer.tp_size
