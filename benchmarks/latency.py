@@ -8,6 +8,7 @@ A variant is `limit` (a perfect cache and an idle chip), `stock`, `plugin`, or `
 Options follow it, each after a `+`:
   pool=FACTOR                     that many times the KV memory
   threshold=TOKENS, batch=TOKENS  vLLM's --long-prefill-token-threshold and --max-num-batched-tokens
+  unit=TOKENS                     vLLM's --prefix-match-unit, for the hybrid model from 0.30 on
   order=arrival, step=SECONDS     the planner's VLLM_ASCEND_CACHE_PREFILL_ORDER and VLLM_ASCEND_CACHE_MAX_STEP_SECONDS
 
 The columns, with times in seconds:

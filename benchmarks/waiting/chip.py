@@ -32,6 +32,12 @@ class Chip:
     def block_bytes(self) -> int:
         return self.block_size * self.kv_bytes_per_token
 
+    @property
+    def block_copy_seconds(self) -> float:
+        """Within the device. Each is read and written in the attention tensors, and in as many of states."""
+        seconds = 2 * self.block_bytes / self.num_ranks / MEMORY_BYTES_PER_SECOND
+        return 2 * (seconds + self.num_kv_tensors * COPY_CALL_SECONDS)
+
     def with_pool(self, factor: float) -> "Chip":
         return replace(self, num_blocks=int(self.num_blocks * self.block_size * factor) // self.block_size)
 

@@ -21,7 +21,7 @@ class Server:
     def __init__(self, chip: Chip, variant: Variant, skips_steps: bool = True) -> None:
         self.now = 0.0
         self._chip = chip = chip.with_pool(variant.pool)
-        self._skips_steps = skips_steps
+        self._skips_steps, self._unit = skips_steps, variant.unit or chip.block_size
         self._rig = rig = _build(chip, variant, lambda: self.now)
         self._copies = rig.copies if variant.engine == "host" else None
         self._records: dict[Request, Record] = {}
@@ -74,6 +74,8 @@ class Server:
     def _execute(self, batch):
         chip, self._chunks = self._chip, {}
         seconds = STEP_SECONDS if batch.num_scheduled_tokens else EMPTY_STEP_SECONDS
+        if self._unit < chip.block_size:
+            seconds += chip.block_copy_seconds * len(batch.kv_cache_block_copies or ())
         for request_id, num_tokens in batch.num_scheduled_tokens.items():
             request = self._rig.scheduler.requests[request_id]
             record, end = self._records[request], request.num_computed_tokens
@@ -144,7 +146,9 @@ class Server:
 
 
 def _build(chip: Chip, variant: Variant, clock: Callable[[], float]) -> Rig:
-    options = dict(layout=chip.layout, block_size=chip.block_size, max_num_seqs=MAX_NUM_SEQS)
+    options = dict(
+        layout=chip.layout, block_size=chip.block_size, hash_block_size=variant.unit, max_num_seqs=MAX_NUM_SEQS
+    )
     options.update(max_num_batched_tokens=variant.batch, long_prefill_token_threshold=variant.threshold)
     options.update(clock=clock, options={"prefill_order": variant.order, "max_step_seconds": variant.step})
     if variant.engine != "host":

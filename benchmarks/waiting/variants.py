@@ -16,12 +16,14 @@ class Variant(NamedTuple):
     # vLLM's --long-prefill-token-threshold and --max-num-batched-tokens.
     threshold: int = 0
     batch: int = 2048
+    # vLLM's --prefix-match-unit.
+    unit: int | None = None
     # The planner's settings.
     order: str = Settings().prefill_order
     step: float = Settings().max_step_seconds
 
 
-_OPTIONS = {"pool": float, "threshold": int, "batch": int, "order": str, "step": float}
+_OPTIONS = {"pool": float, "threshold": int, "batch": int, "unit": int, "order": str, "step": float}
 
 
 def variant(name: str) -> Variant:

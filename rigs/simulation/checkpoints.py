@@ -15,7 +15,7 @@ class CheckpointWatch:
         # The hashes of the blocks at whose ends a chunk has stopped because its prompt left a known prefix.
         self._shared_prefixes = set()
 
-    def after_step(self, scheduler, batch):
+    def after_step(self, scheduler, batch, hashes_of):
         self._counts["steps with transient states"] += bool(scheduler.retention_queue._transient)
         for request_id, num_tokens in batch.num_scheduled_tokens.items() if batch else ():
             request, checkpoints = (
@@ -29,9 +29,9 @@ class CheckpointWatch:
                 raise MissedCheckpoint(f"a chunk of request {request_id} has run past a checkpoint")
             # The checkpoints for a prompt's end all lie within three blocks of it.
             if not end % BLOCK and end // BLOCK in checkpoints and end < request.num_prompt_tokens - 3 * BLOCK:
-                self._shared_prefixes.add(request.block_hashes[end // BLOCK - 1])
+                self._shared_prefixes.add(hashes_of(request)[end // BLOCK - 1])
                 self._counts["stops at a shared prefix"] += 1
 
-    def after_hit(self, request, num_tokens):
-        if num_tokens >= BLOCK and request.block_hashes[num_tokens // BLOCK - 1] in self._shared_prefixes:
+    def after_hit(self, hashes, num_tokens):
+        if num_tokens >= BLOCK and hashes[num_tokens // BLOCK - 1] in self._shared_prefixes:
             self._counts["hits at a shared prefix"] += 1

@@ -154,7 +154,7 @@ class SimulatedEngine(Rig):
 
     def _compute(self, batch):
         for copy in () if LINE == "0.23" else batch.kv_cache_block_copies or ():
-            self.model.device[copy.dst_block_id] = self.model.device.get(copy.src_block_id)
+            self.model.device[copy.dst_block_id] = self.model.device.get(copy.src_block_id, Label())
         for request_id, num_tokens in batch.num_scheduled_tokens.items() if self._checks_kv else ():
             self.model.compute(self.scheduler.requests[request_id], self.manager.get_block_ids(request_id), num_tokens)
 

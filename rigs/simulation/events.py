@@ -1,6 +1,7 @@
 """Checks that the device's and the host's contents can be rebuilt from an engine's KV events."""
 
 from rigs.events import Consumer, ids_of
+from rigs.scheduler import LINE
 from rigs.simulation.engine import BLOCK
 from vllm_ascend_cache.kv_offload.layout import group_of, hash_of
 
@@ -9,11 +10,15 @@ class WrongEvents(AssertionError):
     pass
 
 
-def _not_for_the_router(request):
+def _not_for_the_router(request, hashes):
     """The hashes of its blocks that depend on more than their tokens."""
     if request.cache_salt:
-        return request.block_hashes
-    return request.block_hashes[request.mm_features[0].mm_position.offset // BLOCK :] if request.mm_features else ()
+        return hashes
+    return hashes[request.mm_features[0].mm_position.offset // BLOCK :] if request.mm_features else ()
+
+
+def _is_whole(block):
+    return block.block_hash and (LINE == "0.23" or not block.block_hash_num_tokens % BLOCK)
 
 
 class EventWatch:
@@ -21,13 +26,16 @@ class EventWatch:
         """`requests` grows to all that any engine is sent."""
         self._engine, self._is_for_router, self._requests = engine, is_for_router, requests
         self._attention = engine.tiers.layout.attention_groups[0]
+        self._hashes_of = engine.side.whole_blocks.hashes
         self.consumer = Consumer().listen_to(engine.scheduler)
 
     def check_contents(self):
         """For an engine that has just taken a step's results."""
-        unannounced = {one for request in self._requests for one in _not_for_the_router(request)}
+        unannounced = {
+            one for request in self._requests for one in _not_for_the_router(request, self._hashes_of(request))
+        }
         contents = {
-            "GPU": [block.block_hash for block in self._engine.pool.blocks if block.block_hash],
+            "GPU": [block.block_hash for block in self._engine.pool.blocks if _is_whole(block)],
             "CPU": [key for key, block in self._engine.tiers.host._blocks.items() if block.is_ready],
         }
         for medium, keys in contents.items():
@@ -41,7 +49,7 @@ class EventWatch:
     def check_history(self):
         truth = {}
         for request in self._requests:
-            ids, tokens = ids_of(request.block_hashes), request.all_token_ids
+            ids, tokens = ids_of(self._hashes_of(request)), request.all_token_ids
             for index, parent in enumerate([None, *ids][:-1]):
                 truth[ids[index]] = parent, tokens[index * BLOCK : (index + 1) * BLOCK]
         if any(truth[block] != description for block, description in self.consumer.blocks.items()):

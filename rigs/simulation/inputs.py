@@ -1,9 +1,10 @@
-"""The kinds of input that one seed gives the simulation besides plain generation: media, and pooling."""
+"""What one seed gives the simulation besides plain generation: media, pooling, and hits inside a block."""
 
 import random
 
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 
+from rigs.scheduler import LINE
 from rigs.simulation.engine import BLOCK
 
 # Any one item fits the encoder's cache and its budget for a step. Most pairs do not.
@@ -22,10 +23,17 @@ class Inputs:
         for _ in range(6):
             self._places.append(PlaceholderRange(offset, rng.randint(BLOCK - 3, ENCODER_TOKENS)))
             offset += self._places[-1].length + _GAP
+        has_units = random.Random(f"units {seed}").random() < 0.4 and setup.layout != "dense" and LINE != "0.23"
+        self.unit = BLOCK // 2 if has_units else BLOCK
 
     @property
     def engine_options(self):
-        return dict(pooling=self.is_pooling, encoder_tokens=ENCODER_TOKENS * self.has_media)
+        units = {"hash_block_size": self.unit} if self.unit < BLOCK else {}
+        return dict(pooling=self.is_pooling, encoder_tokens=ENCODER_TOKENS * self.has_media, **units)
+
+    def offsets(self):
+        """How far a prompt may end from the end of a block."""
+        return [-1, 0, 1, 5] if self.unit == BLOCK else [-1, 0, 1, self.unit, self.unit + 1, self.unit + 5]
 
     def lengthened(self, prompt, longest):
         """A pooling input may take up the model's whole length."""

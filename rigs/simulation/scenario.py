@@ -130,7 +130,7 @@ class Scenario:
                 self.history.append((self.runtime.now(), batch and list(batch.num_scheduled_tokens.items())))
                 if not self._live or (batch and batch.total_num_scheduled_tokens):
                     moved_at = self.runtime.now()
-                self._checkpoints.after_step(engine.scheduler, batch)
+                self._checkpoints.after_step(engine.scheduler, batch, self._hashes)
                 self._follow_requests(engine)
                 is_due = engine.num_delivered > num_delivered and not engine.num_delivered % STEPS_PER_CHECK_OF_EVENTS
                 if is_due and self.event_format:
@@ -143,7 +143,7 @@ class Scenario:
 
     def _send_random(self, engine):
         rng = self.rng
-        length = max(1, rng.randint(0, MAX_BLOCKS - 2) * BLOCK + rng.choice([-1, 0, 1, 5]))
+        length = max(1, rng.randint(0, MAX_BLOCKS - 2) * BLOCK + rng.choice(self.inputs.offsets()))
         shared = rng.choice([length, length, rng.randint(0, length)])
         prompt = rng.choice(self._roots)[:shared] + rng.choices(range(100, 999), k=length - shared)
         if self._sent and rng.random() < 0.3:
@@ -237,8 +237,11 @@ class Scenario:
 
     # Checks.
 
+    def _hashes(self, request):
+        return self.engines[0].side.whole_blocks.hashes(request)
+
     def _index(self, request):
-        for index, block_hash in enumerate(request.block_hashes):
+        for index, block_hash in enumerate(self._hashes(request)):
             self._owners[block_hash] = request, (index + 1) * BLOCK
 
     def _watch_write(self, name, payload):
@@ -283,7 +286,7 @@ class Scenario:
             current = ((store, epoch) for store, epoch in names if reset_time_of(epoch) >= tiers.scope.reset_time)
             return any(StorageKey(tiers.scope.namespace, epoch, key) in store.entries for store, epoch in current)
 
-        hashes = request.block_hashes[: (request.num_tokens - 1) // BLOCK]
+        hashes = self._hashes(request)[: (request.num_tokens - 1) // BLOCK]
         keys = tiers.layout.longest_prefix(hashes, is_kept, ROOMY)
         has_room = 2 * len(keys) <= setup.num_slots and setup.num_blocks >= MAX_BLOCKS + 1 + 18
         return BLOCK * tiers.layout.num_blocks_in(len(keys)) if has_room else 0
@@ -295,7 +298,8 @@ class Scenario:
         if hit < available and not request.num_preemptions:
             raise MissedHit(f"request {request.request_id} hit {hit} tokens of {available}")
         self.counts["hits checked"] += available > 0
-        self._checkpoints.after_hit(request, hit)
+        self.counts["hits inside a block"] += hit % BLOCK == self.inputs.unit
+        self._checkpoints.after_hit(self._hashes(request), hit)
 
     def _check_idle(self):
         """No engine takes a step any more, so the I/O threads must finish by themselves."""

@@ -9,7 +9,7 @@ from vllm_ascend_cache.kv_offload.worker.transfers import Finished
 
 LABEL_BYTES = 64
 MIXED_WEIGHTS = -1
-_FIELDS = struct.Struct("qqqqq")
+_FIELDS = struct.Struct("qqqqqq")
 
 
 class WrongKV(AssertionError):
@@ -46,6 +46,8 @@ class Label(NamedTuple):
     sent_at: int = 0
     # Whether a request with `cache_store: 0` computed it.
     is_private: int = 0
+    # As `contents`, up to the middle of an attention block, where a hit can end with --prefix-match-unit.
+    first_half: int = 0
 
     @classmethod
     def read(cls, payload):
@@ -125,11 +127,16 @@ class Model:
                 reads = []
             for block, position in reads:
                 self._check(request, self.device.get(block, Label()), group, position, oldest_era)
+            if group not in self._state_groups and oldest_era is not None and start % size == size // 2:
+                label = self.device.get(table[start // size], Label())
+                self._check(request, label._replace(contents=label.first_half), group, start, oldest_era)
         weights, era, sent_at = self._origins[request]
         origin = weights if weights == self.weights else MIXED_WEIGHTS, era, sent_at, is_private(request)
         for group, table in enumerate(tables):
             for position in self._positions_written(request, group, start, end):
-                self.device[table[(position - 1) // size]] = Label(contents_of(request, group, position), *origin)
+                index = (position - 1) // size
+                first_half = contents_of(request, group, min(position, index * size + size // 2))
+                self.device[table[index]] = Label(contents_of(request, group, position), *origin, first_half)
 
     def _positions_written(self, request, group, start, end):
         size = self._block_size

@@ -27,6 +27,10 @@ class Recalled(NamedTuple):
     # After some other beginning.
     changed: int = 0
 
+    def without(self, num_hit: int) -> "Recalled":
+        """After a hit that has ended so many tokens inside the first block."""
+        return Recalled(max(0, self.partial - num_hit), max(0, self.changed - max(0, num_hit - self.partial)))
+
 
 def causes_of(
     num_tokens: int, num_hit: int, prospect: Prospect, recalled: Recalled, *, unanswered: int, is_private: bool

@@ -67,7 +67,7 @@ def retention_interval(config: CacheConfig) -> int | None:
 
 def cache_every_state(config: CacheConfig) -> None:
     """By default, newer lines cache only the states that they choose. We choose, and evict the others first."""
-    if retention_interval(config) == 0 and prefix_match_unit(config) is None:
+    if retention_interval(config) == 0:
         config.prefix_cache_retention_interval = None
 
 

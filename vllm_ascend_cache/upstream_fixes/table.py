@@ -138,6 +138,7 @@ FIXES = (
     Fix("worker.processors_see_placeholders", Place.RUNNER_V1, gone_in="0.35"),
     Fix("worker.ignored_processors", Place.LOADED_MODEL, since="0.35"),
     Fix("worker.ignored_sampling_mask", Place.LOADED_MODEL, since="0.35"),
+    Fix("worker.converting_block_copy", Place.LOADED_MODEL, since="0.30"),
     Fix("worker.kept_kv_cache", Place.LOADED_MODEL, since="0.35"),
     Fix("worker.rejected_drafts", Place.LOADED_MODEL, gone_in="0.30"),
     Fix("worker.stale_token_ids", Place.LOADED_MODEL, gone_in="0.35"),

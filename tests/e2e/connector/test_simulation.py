@@ -8,6 +8,7 @@ from unittest import mock
 
 import pytest
 
+from rigs.scheduler import LINE
 from rigs.simulation.checkpoints import MissedCheckpoint
 from rigs.simulation.scenario import Hang, MissedHit, Scenario
 from rigs.simulation.worker import WrongKV
@@ -26,6 +27,7 @@ EVENTS = (
     *("stops at a shared prefix", "hits at a shared prefix", "steps with transient states"),
     *(f"Block{change} {medium}" for change in ("Stored", "Removed") for medium in ("GPU", "CPU", "STORAGE")),
     *("AllBlocksCleared", "media beyond the encoder's budget", "pooling inputs of full length"),
+    *(["hits inside a block"] if LINE != "0.23" else []),
 )
 
 

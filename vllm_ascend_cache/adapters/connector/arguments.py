@@ -117,7 +117,6 @@ def _unproven(config: VllmConfig, is_persistent: bool, may_cache: bool) -> dict[
         "--nnodes above 1": parallel.nnodes > 1,
         f"--distributed-executor-backend {backend}": backend not in ("uni", "mp"),
         "--no-enable-prefix-caching": not may_cache,
-        "--prefix-match-unit": compat.prefix_match_unit(cache) is not None,
         "--kv-sharing-fast-prefill": cache.kv_sharing_fast_prefill,
         "--enable-sleep-mode": model.enable_sleep_mode,
         "--disable-hybrid-kv-cache-manager": model.is_hybrid

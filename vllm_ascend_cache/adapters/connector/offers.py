@@ -6,6 +6,7 @@ from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.core.kv_cache_utils import KVCacheBlock
 from vllm.v1.request import Request
 
+from vllm_ascend_cache.adapters.keys.whole_blocks import WholeBlocks
 from vllm_ascend_cache.kv_offload.layout import Key, SlotLayout, key_of
 
 
@@ -14,6 +15,7 @@ class Offers:
     """For one request. They start again from its first block each time that it is admitted."""
 
     request: Request
+    whole_blocks: WholeBlocks
     most_blocks: int
     # The blocks that it did not compute. They are offered too, since what follows is of no use in a tier without them.
     num_hit_blocks: int = 0
@@ -25,7 +27,7 @@ class Offers:
         They come from the cache and not from the request's own table, so a block that has changed hands is never one.
         """
         by_group: list[dict[Key, KVCacheBlock]] = [{} for _ in layout.group_bytes]
-        attention, hashes = layout.attention_groups, self.request.block_hashes
+        attention, hashes = layout.attention_groups, self.whole_blocks.hashes(self.request)
         for index in range(self.num_offered, min(num_blocks, self.most_blocks, len(hashes))):
             if not (blocks := pool.get_cached_block(hashes[index], list(attention))):
                 break

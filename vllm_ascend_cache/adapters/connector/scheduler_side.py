@@ -16,6 +16,7 @@ from vllm_ascend_cache.adapters.connector.messages import StepCopies, WorkerHand
 from vllm_ascend_cache.adapters.connector.offers import Offers
 from vllm_ascend_cache.adapters.connector.opening import open_tiers
 from vllm_ascend_cache.adapters.events.publisher import KVEventPublisher
+from vllm_ascend_cache.adapters.keys.whole_blocks import WholeBlocks
 from vllm_ascend_cache.adapters.scheduler.eraser import Standing
 from vllm_ascend_cache.kv_offload.hand_off import HandOff
 from vllm_ascend_cache.kv_offload.layout import Key, group_of, hash_of
@@ -39,6 +40,7 @@ class SchedulerSide:
         self.states: dict[str, RequestTierState] = {}
         self._offers: dict[str, Offers] = {}
         self._pool, self._layout, self._events = pool, self.tiers.layout, events
+        self.whole_blocks = WholeBlocks.in_pool(pool, self._layout.block_size)
         self._arrivals = itertools.count()
         self._has_priorities = config.scheduler_config.policy == "priority"
         # Otherwise the speed of the copies would decide which requests share a step.
@@ -53,18 +55,18 @@ class SchedulerSide:
 
     def add(self, request: Request, options: RequestOptions) -> Standing:
         """Call while its `cache_salt` is still the client's."""
-        is_current = self.tiers.erasures.is_current
+        is_current, block_size = self.tiers.erasures.is_current, self._layout.block_size
         order = (request.priority if self._has_priorities else 0, next(self._arrivals))
         publishes = self._hand_off.is_prefill(request.kv_transfer_params)
         self.states[request.request_id] = state = RequestTierState(self.tiers, order, options, publishes)
-        state.answer_hashes = lambda: request.block_hashes[request.num_prompt_tokens // self._layout.block_size :]
+        state.answer_hashes = lambda: self.whole_blocks.hashes(request)[request.num_prompt_tokens // block_size :]
         state.tag = self.tiers.erasures.latest.tag_for(tenant_of(request.cache_salt))
         if self._events:
             state.label_of = self._events.finder(request)
         most_tokens = _limit(request, "max_offload_tokens")
         if not self._stores_answers:
             most_tokens = min(most_tokens, request.num_prompt_tokens)
-        self._offers[request.request_id] = Offers(request, most_tokens // self._layout.block_size)
+        self._offers[request.request_id] = Offers(request, self.whole_blocks, most_tokens // block_size)
         # Streamed input replaces tokens that were hashed already.
         if request.resumable:
             state.disable()
@@ -86,15 +88,15 @@ class SchedulerSide:
         # A preempted request first waits for its own stores, so that it hits them.
         if state.is_copying:
             return None
-        start = num_local_tokens // layout.block_size
+        start, hashes = num_local_tokens // layout.block_size, self.whole_blocks.hashes(request)
         # The last token must be computed for its logits. Only plain attention can do that in a block that it loads.
-        stop = min((request.num_tokens - 1) // layout.block_size, len(request.block_hashes))
+        stop = min((request.num_tokens - 1) // layout.block_size, len(hashes))
         is_full_hit = start >= stop
         if not (is_full_hit or layout.state_groups or self._speculates):
-            stop = len(request.block_hashes)
+            stop = len(hashes)
         stop = min(stop, start + _limit(request, "max_load_tokens") // layout.block_size)
-        state.begin(request.block_hashes[:start], is_full_hit)
-        wanted = () if compat.skips_external_kv(request) else request.block_hashes[start:stop]
+        state.begin(hashes[:start], is_full_hit)
+        wanted = () if compat.skips_external_kv(request) else hashes[start:stop]
         num_promised = 0 if request.num_preemptions else self._hand_off.num_promised(request.kv_transfer_params)
         if not state.restore(wanted, max(0, num_promised - start)):
             return None
@@ -111,7 +113,8 @@ class SchedulerSide:
         self._offers[request.request_id].num_offered = 0
         if num_tokens_to_load:
             keys = list(state.held)
-            position: dict[bytes, int] = {block_hash: index for index, block_hash in enumerate(request.block_hashes)}
+            hashes = self.whole_blocks.hashes(request)
+            position: dict[bytes, int] = {block_hash: index for index, block_hash in enumerate(hashes)}
             targets = [blocks.blocks[group_of(key)][position[hash_of(key)]] for key in keys]
             pairs = _pairs(keys, [block.block_id for block in targets], state.start_load(keys))
             self._being_loaded.update(keys)
@@ -133,11 +136,11 @@ class SchedulerSide:
         """The request has ended, and still holds its blocks. Returns its answer's `kv_transfer_params`."""
         state, block_size = self.states[request.request_id], self._layout.block_size
         self._store(self._offers.pop(request.request_id), request.num_computed_tokens // block_size)
+        state.final_hashes = self.whole_blocks.hashes(request)
         promise = None
         if self._hand_off.is_prefill(request.kv_transfer_params):
-            prompt = request.block_hashes[: request.num_prompt_tokens // block_size]
+            prompt = state.final_hashes[: request.num_prompt_tokens // block_size]
             promise = self._hand_off.promise(state.num_published(prompt), state.seen_erasures)
-        state.final_hashes = request.block_hashes
         state.finish()
         self._forget_if_over(request.request_id)
         return promise

@@ -10,6 +10,7 @@ from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.request import Request
 
 from vllm_ascend_cache.adapters.keys import block_hashes, salts
+from vllm_ascend_cache.adapters.keys.whole_blocks import WholeBlocks
 from vllm_ascend_cache.kv_events.ledger import Key, Label, Medium
 from vllm_ascend_cache.kv_offload.layout import group_of, hash_of, key_of
 from vllm_ascend_cache.storage.tags import UNSALTED, Tag
@@ -25,9 +26,9 @@ class Labeller:
     has more in its hash, such as a salt or an image: the router would send other requests to it.
     """
 
-    def __init__(self, manager: KVCacheManager, is_for_router: bool) -> None:
+    def __init__(self, manager: KVCacheManager, blocks: WholeBlocks, is_for_router: bool) -> None:
         self._pool = manager.block_pool
-        self._block_size = manager.block_pool.hash_block_size
+        self._blocks = blocks
         self._is_for_router = is_for_router
         self.tag_of: Callable[[Request], Tag] = lambda request: UNSALTED
         groups = manager.coordinator.single_type_managers
@@ -39,7 +40,7 @@ class Labeller:
 
     def labels(self, request: Request, group: int, start: int, stop: int) -> list[Label]:
         """For the blocks from `start` to `stop`, or for as many of the first as are to be announced."""
-        size, hashes = self._block_size, request.block_hashes
+        size, hashes = self._blocks.size, self._blocks.hashes(request)
         if group not in self.group_numbers:
             return []
         if self._is_for_router:
@@ -71,7 +72,7 @@ class Labeller:
         def label_of(key: Key) -> Label | None:
             if label := known.labels.get(key):
                 return label
-            hashes = request.block_hashes
+            hashes = self._blocks.hashes(request)
             positions.update(zip(hashes[len(positions) :], range(len(positions), len(hashes)), strict=True))
             position = positions.get(hash_of(key))
             labels = [] if position is None else self.labels(request, group_of(key), position, position + 1)

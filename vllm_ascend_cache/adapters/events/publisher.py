@@ -13,6 +13,7 @@ from vllm.v1.request import Request
 
 from vllm_ascend_cache.adapters.events.labels import Labeller
 from vllm_ascend_cache.adapters.events.sender import Event, EventSender
+from vllm_ascend_cache.adapters.keys.whole_blocks import WholeBlocks
 from vllm_ascend_cache.adapters.scheduler.watched_pool import PoolListeners
 from vllm_ascend_cache.common.log import logger
 from vllm_ascend_cache.kv_events.ledger import Key, Label, Ledger, Run
@@ -32,22 +33,28 @@ class KVEventPublisher:
         manager, config = scheduler.kv_cache_manager, scheduler.kv_events_config
         if not (config and scheduler.enable_kv_cache_events and manager.enable_caching):
             return None
-        if not compat.hashes_whole_blocks(manager):
-            logger.warning("With hashes for parts of blocks, KV events are vLLM's own, which vllm-router may misread.")
+        if (blocks := WholeBlocks.of(manager)) is None:
+            logger.warning("With blocks of several sizes, KV events are vLLM's own, which vllm-router may misread.")
             return None
         is_for_router = (options.event_format or ("vllm" if compat.is_before("0.30") else "router")) == "router"
-        return cls(manager, listeners, EventSender(scheduler.kv_event_publisher, config, is_for_router), is_for_router)
+        sender = EventSender(scheduler.kv_event_publisher, config, is_for_router)
+        return cls(manager, blocks, listeners, sender, is_for_router)
 
     def __init__(
-        self, manager: KVCacheManager, listeners: PoolListeners, sender: EventSender, is_for_router: bool
+        self,
+        manager: KVCacheManager,
+        blocks: WholeBlocks,
+        listeners: PoolListeners,
+        sender: EventSender,
+        is_for_router: bool,
     ) -> None:
         pool = manager.block_pool
         self.ledger = Ledger()
-        self._labeller = Labeller(manager, is_for_router)
+        self._labeller = Labeller(manager, blocks, is_for_router)
         self._sender = sender
         self._tiers: TierManager | None = None
         self._kinds = manager.kv_cache_event_metadata
-        self._block_size = pool.hash_block_size
+        self._blocks = blocks
 
         patches.replace(pool, "enable_kv_cache_events", False)
         patches.replace(manager, "take_events", self.publish)
@@ -57,7 +64,7 @@ class KVEventPublisher:
         if not compat.is_before("0.30"):
             patches.replace(pool, "emit_cached_block_events", self._report_hit)
         if is_for_router:
-            logger.info("KV events are for vllm-router. Give it --kv-event-block-size %d.", self._block_size)
+            logger.info("KV events are for vllm-router. Give it --kv-event-block-size %d.", blocks.size)
         else:
             logger.info("KV events are in vLLM's format. vllm-router needs %s=router.", variable("event_format"))
 
@@ -100,7 +107,7 @@ class KVEventPublisher:
             block_hashes=hashes,
             parent_block_hash=_external_hash(first.parent) if first.parent else None,
             token_ids=token_ids,
-            block_size=self._block_size,
+            block_size=self._blocks.size,
             medium=run.medium,
             group_idx=self._labeller.group_numbers[group],
             kv_cache_spec_kind=self._kinds[group][0],
@@ -120,7 +127,8 @@ class KVEventPublisher:
 
     def _report_hit(self, request: Request, num_cached_blocks: int, block_size: int, kv_cache_group_id: int) -> None:
         """For a request with `kv_cache_report_mode: full`."""
-        self.ledger.device.repeat(key_of(one, kv_cache_group_id) for one in request.block_hashes[:num_cached_blocks])
+        hashes = self._blocks.hashes(request)[:num_cached_blocks]
+        self.ledger.device.repeat(key_of(one, kv_cache_group_id) for one in hashes)
 
 
 def _external_hash(key: Key) -> ExternalBlockHash:

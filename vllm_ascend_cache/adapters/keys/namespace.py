@@ -62,7 +62,7 @@ def describe(
         "ranks": num_ranks,
         "block layout": [cache.block_size, tensors],
         "release": versions.builds(),
-        "block hashes": [cache.prefix_caching_hash_algo, os.getenv("PYTHONHASHSEED")],
+        "block hashes": [cache.prefix_caching_hash_algo, os.getenv("PYTHONHASHSEED"), *_unit(config)],
     }
     has_changed = stamps_before_loading(config) != our_config.connector_options(config)["stamps"]
     if has_changed or any(stamp(Path(file)) != before for file, before in loaded.items()):
@@ -102,6 +102,12 @@ def model_names(config: VllmConfig) -> list[str]:
 
 def namespace_of(parts: dict[str, str]) -> bytes:
     return blake3(_text(parts).encode()).digest()
+
+
+def _unit(config: VllmConfig) -> list[int]:
+    """--prefix-match-unit, where it changes the hashes. It does nothing to a model with one group of layers."""
+    unit = compat.prefix_match_unit(config.cache_config)
+    return [unit] if unit and unit != config.cache_config.block_size and config.model_config.is_hybrid else []
 
 
 def _models(config: VllmConfig) -> Iterator[ModelConfig]:

@@ -5,6 +5,7 @@ from bisect import bisect_left
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request, RequestStatus
 
+from vllm_ascend_cache.adapters.keys.whole_blocks import WholeBlocks
 from vllm_ascend_cache.adapters.scheduler.cache_options import CacheOptions
 from vllm_ascend_cache.adapters.scheduler.restores import NoRestores
 from vllm_ascend_cache.adapters.scheduler.retention import RetentionQueue
@@ -13,7 +14,10 @@ from vllm_ascend_cache.upstream import compat
 
 
 class Checkpoints:
-    """Only ever shortens a chunk to the end of a block, which vLLM does too when a step is full."""
+    """Only ever shortens a chunk to the end of a block, which vLLM does too when a step is full.
+
+    With --prefix-match-unit, vLLM also keeps a state inside a prompt's last block, by rules of its own.
+    """
 
     def __init__(
         self, scheduler: Scheduler, queue: RetentionQueue | None, restores: NoRestores, options: CacheOptions
@@ -22,14 +26,15 @@ class Checkpoints:
         self.positions: dict[str, frozenset[int]] = {}
         self._restores, self._options = restores, options
         manager = scheduler.kv_cache_manager
+        blocks = WholeBlocks.of(manager)
+        self._blocks = blocks or WholeBlocks(scheduler.block_size)
         self._rule = CheckpointRule(
-            manager.block_pool.hash_block_size,
+            self._blocks.size,
             compat.num_hash_lookahead_tokens(scheduler),
             compat.num_dropped_blocks(scheduler),
         )
-        # With --prefix-match-unit, vLLM keeps states inside blocks by rules of its own.
         applies = queue and queue.has_states and scheduler.need_mamba_block_aligned_split
-        self._queue = queue if applies and compat.hashes_whole_blocks(manager) else None
+        self._queue = queue if applies and blocks else None
         # Whoever sets an interval asks for states that we would not keep.
         self._keeps_every_state = bool(compat.retention_interval(scheduler.cache_config))
         if self._queue and not self._keeps_every_state:
@@ -50,7 +55,7 @@ class Checkpoints:
         self.positions.pop(request.request_id, None)
 
     def _place(self, queue: RetentionQueue, request: Request, num_hit_tokens: int) -> None:
-        rule, hashes = self._rule, request.block_hashes
+        rule, hashes = self._rule, self._blocks.hashes(request)
         num_hit = num_hit_tokens // rule.block_size
         num_known = bisect_left(hashes, True, lo=num_hit, key=lambda block_hash: not queue.has_seen(block_hash))
         if in_tiers := self._restores.state_of(request):

@@ -45,6 +45,8 @@ class Eraser:
         self._salted: dict[int, tuple[bytes, Tag]] = {}
         self._work: Iterator[None] | None = None
         listeners.cached.append(self._cached)
+        listeners.partly_cached.append(lambda request, block: self._note(request, [block]))
+        listeners.moved.append(self._moved)
 
     @property
     def is_busy(self) -> bool:
@@ -58,10 +60,17 @@ class Eraser:
             self._work = None
 
     def _cached(self, request: Request, table: list[KVCacheBlock], indices: range, group: int) -> None:
+        self._note(request, table[indices.start : indices.stop])
+
+    def _note(self, request: Request, blocks: list[KVCacheBlock]) -> None:
         if request.cache_salt and (tag := self._tag_of(request)).is_salted:
-            for block in table[indices.start : indices.stop]:
+            for block in blocks:
                 if block.block_hash:
                     self._salted[block.block_id] = block.block_hash, tag
+
+    def _moved(self, source: KVCacheBlock, copy: KVCacheBlock) -> None:
+        if noted := self._salted.get(source.block_id):
+            self._salted[copy.block_id] = noted
 
     def _erase_from_the_device(self, erasures: Erasures) -> Iterator[None]:
         for block_id in list(self._salted):

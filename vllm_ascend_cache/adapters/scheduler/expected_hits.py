@@ -14,6 +14,7 @@ from vllm_ascend_cache.upstream import compat, our_config
 
 if TYPE_CHECKING:
     from vllm_ascend_cache.adapters.connector.connector import AscendCacheConnector
+    from vllm_ascend_cache.adapters.connector.scheduler_side import SchedulerSide
 
 # They share a thread with the lookups of the requests whose turn has come.
 _MOST_EARLY_LOOKUPS = 4
@@ -71,8 +72,12 @@ class ExpectedHits:
         return found
 
     @property
+    def _side(self) -> "SchedulerSide":
+        return cast("AscendCacheConnector", self._scheduler.connector).side
+
+    @property
     def _tiers(self) -> TierManager:
-        return cast("AscendCacheConnector", self._scheduler.connector).side.tiers
+        return self._side.tiers
 
     def _on_device(self, request: Request) -> int:
         manager = self._scheduler.kv_cache_manager
@@ -88,8 +93,8 @@ class ExpectedHits:
         return PrefixSearch(tiers.layout, tiers.host, tiers.secondary, tiers.timeout, tiers.runtime, skipped)
 
     def _hashes_after(self, request: Request, num_tokens: int) -> Sequence[bytes]:
-        block_size = self._tiers.layout.block_size
-        return request.block_hashes[num_tokens // block_size : (request.num_tokens - 1) // block_size]
+        blocks = self._side.whole_blocks
+        return blocks.hashes(request)[num_tokens // blocks.size : (request.num_tokens - 1) // blocks.size]
 
     def _in_tiers(self, search: PrefixSearch, request: Request, num_on_device: int) -> int:
         """Up to which token the device and the tiers have the prompt between them, as far as `search` knows."""

@@ -12,6 +12,7 @@ from vllm.v1.metrics.stats import PrefillStats
 from vllm.v1.request import Request
 
 from vllm_ascend_cache.adapters import metrics
+from vllm_ascend_cache.adapters.keys.whole_blocks import WholeBlocks
 from vllm_ascend_cache.adapters.scheduler.cache_options import CacheOptions
 from vllm_ascend_cache.adapters.scheduler.restores import NoRestores
 from vllm_ascend_cache.adapters.scheduler.retention import RetentionQueue
@@ -50,10 +51,11 @@ class MissMeter:
         manager = scheduler.kv_cache_manager
         self._restores, self._options = restores, options
         self._is_caching = queue is not None
-        self._queue = queue if queue and queue.has_attention and compat.hashes_whole_blocks(manager) else None
-        self._block_size = manager.block_pool.hash_block_size
+        blocks = WholeBlocks.of(manager)
+        self._queue = queue if queue and queue.has_attention and blocks else None
+        self._blocks = blocks or WholeBlocks(manager.block_pool.hash_block_size)
         self._num_dropped_blocks = compat.num_dropped_blocks(scheduler)
-        self.seen_text = SeenText(self._block_size)
+        self.seen_text = SeenText(self._blocks.size)
         self._started: dict[Request, _Started] = {}
         # Those whose own options limit their hits, and those that a tier's silence about erasures keeps from any.
         self._limited: set[Request] = set()
@@ -90,7 +92,7 @@ class MissMeter:
         self._in_doubt.discard(request)
 
     def _prospect(self, request: Request) -> Prospect:
-        in_tiers, size = self._restores.state_of(request), self._block_size
+        in_tiers, size = self._restores.state_of(request), self._blocks.size
         is_in_doubt = request in self._in_doubt
         prospect = Prospect(
             has_limited_hits=request in self._limited,
@@ -98,27 +100,25 @@ class MissMeter:
         )
         if (queue := self._queue) is None:
             return prospect
-        held = 0 if is_in_doubt else _num_leading(request.block_hashes, queue.holds, 0)
+        hashes = self._blocks.hashes(request)
+        held = 0 if is_in_doubt else _num_leading(hashes, queue.holds, 0)
         held = max(held, in_tiers.num_known_blocks if in_tiers else 0)
-        seen = _num_leading(request.block_hashes, queue.has_seen, held)
+        seen = _num_leading(hashes, queue.has_seen, held)
         # The last token is always computed, for its logits.
         usable = min(held, (request.num_prompt_tokens - 1) // size) - self._num_dropped_blocks
         return prospect._replace(usable=usable * size * queue.has_states, held=held * size, seen=seen * size)
 
     def _count(self, request: Request, started: _Started) -> None:
         stats, prospect, stores = started
-        num_tokens, num_hit, size = stats.num_prompt_tokens, stats.num_cached_tokens, self._block_size
+        num_tokens, num_hit, size = stats.num_prompt_tokens, stats.num_cached_tokens, self._blocks.size
         recalled = Recalled()
         if self._is_caching and request.prompt_token_ids:
-            start = min(max(prospect.seen, num_hit) // size, len(request.block_hashes)) * size
+            hashes, sample = self._blocks.hashes(request), getattr(request, _SAMPLE)
+            start = min(max(prospect.seen, num_hit) // size, len(hashes)) * size
             recalled = self.seen_text.recall(
-                request.prompt_token_ids,
-                getattr(request, _SAMPLE),
-                request.block_hashes,
-                start,
-                request.cache_salt,
-                stores,
+                request.prompt_token_ids, sample, hashes, start, request.cache_salt, stores
             )
+            recalled = recalled.without(max(0, num_hit - start))
         causes = causes_of(
             num_tokens,
             num_hit,

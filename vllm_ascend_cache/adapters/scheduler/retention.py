@@ -20,6 +20,7 @@ from vllm.v1.core.kv_cache_utils import (
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.request import Request
 
+from vllm_ascend_cache.adapters.keys.whole_blocks import WholeBlocks
 from vllm_ascend_cache.adapters.scheduler.watched_pool import PoolListeners
 from vllm_ascend_cache.eviction import RetentionPolicy
 from vllm_ascend_cache.settings import Settings
@@ -70,6 +71,7 @@ class RetentionQueue(FreeKVCacheBlockQueue):
         # States follow this group's blocks. In a model with no attention they are ranked like any other block.
         self._leading_group = attention[:1]
         self._state_groups = {index for index, group in enumerate(groups) if attention and compat.holds_state(group)}
+        self._has_units = any(size > pool.hash_block_size for size in self._block_sizes) and self.has_states
         self._forget_contents()
 
     @property
@@ -155,6 +157,8 @@ class RetentionQueue(FreeKVCacheBlockQueue):
         for block, key in zip(cached, _keys(cached), strict=True):
             if self._state_groups and get_group_id(key) in self._state_groups:
                 states.append((block, key))
+            elif block.block_id in self._transient and self._is_partial(block):
+                self._make_spare(block)
             elif self._key_of[block.block_id] is key or self._adopt(block, key):
                 keys.append(key)
         self.policy.release(keys)
@@ -170,8 +174,7 @@ class RetentionQueue(FreeKVCacheBlockQueue):
     def insert_before_cached(self, blocks: list[KVCacheBlock]) -> None:
         """0.35 demotes the states that a conversation has left behind. A priority overrules that."""
         for block in blocks:
-            leader = self._leader(block.block_hash) if block.block_hash else None
-            if leader and leader.block_hash and self.policy.priority_of(leader.block_hash):
+            if self._has_priority(block):
                 self.append_n([block])
             else:
                 self.prepend_n([block])
@@ -182,6 +185,9 @@ class RetentionQueue(FreeKVCacheBlockQueue):
         if self._transient:
             self._transient.difference_update(block.block_id for block in blocks)
         self._use([block for block in blocks if block.block_hash is not None])
+        # Only a prompt's end is cached inside a block. The next turn copies it, and leaves an end of its own.
+        if self._has_units and blocks and self._is_partial(last := blocks[-1]) and not self._has_priority(last):
+            self._transient.add(last.block_id)
 
     def _cached(self, request: Request, table: list[KVCacheBlock], indices: range, group: int) -> None:
         if group in self._state_groups:
@@ -200,7 +206,7 @@ class RetentionQueue(FreeKVCacheBlockQueue):
         # By block id. The last is reused first.
         self._blank = {block.block_id: block for block in reversed(self.get_all_free_blocks())}
         self._spare: OrderedDict[int, KVCacheBlock] = OrderedDict()
-        # The ids of transient states. A hit makes such a state worth keeping.
+        # The ids of transient states, which a hit makes worth keeping, and of partial blocks that have been hit.
         self._transient: set[int] = set()
         # Two views of one relation. vLLM may change a block's hash at any time, so the key is kept apart from it.
         self._block_of: dict[bytes, KVCacheBlock] = {}
@@ -256,6 +262,15 @@ class RetentionQueue(FreeKVCacheBlockQueue):
                 self._blank[block.block_id] = block
         return [block for block in blocks if block.block_hash is not None]
 
+    def _is_partial(self, block: KVCacheBlock) -> bool:
+        if not (self._has_units and block.block_hash and block.block_hash_num_tokens):
+            return False
+        return block.block_hash_num_tokens % self._block_sizes[get_group_id(block.block_hash)] > 0
+
+    def _has_priority(self, block: KVCacheBlock) -> bool:
+        leader = self._leader(block.block_hash) if block.block_hash else None
+        return bool(leader and leader.block_hash and self.policy.priority_of(leader.block_hash))
+
     def _leader(self, state: BlockHashWithGroupId) -> KVCacheBlock | None:
         """The last attention block of the prefix that `state` completes."""
         found = self._pool.get_cached_block(get_block_hash(state), self._leading_group)
@@ -264,7 +279,9 @@ class RetentionQueue(FreeKVCacheBlockQueue):
     def _mark_transient(self, request: Request, table: list[KVCacheBlock], position: int, group: int) -> None:
         if table[position - 1].block_hash is not None:
             self._transient.add(table[position - 1].block_id)
-        elif (idle := self._pool.get_cached_block(request.block_hashes[position - 1], [group])) and not idle[0].ref_cnt:
+            return
+        hashes = WholeBlocks.in_pool(self._pool, self._block_sizes[group]).hashes(request)
+        if (idle := self._pool.get_cached_block(hashes[position - 1], [group])) and not idle[0].ref_cnt:
             self._make_spare(idle[0])
 
     def _follow_prefix(self, state: KVCacheBlock, key: BlockHashWithGroupId) -> None:
@@ -273,7 +290,7 @@ class RetentionQueue(FreeKVCacheBlockQueue):
             self._make_spare(state)
             return
         if leader.ref_cnt and leader.block_hash not in self._block_of:
-            # 0.35 also caches partly filled blocks, which `cache_full_blocks` does not see.
+            # --prefix-match-unit also caches partly filled blocks, which `cache_full_blocks` does not see.
             self._use((leader,))
         if self._key_of[state.block_id] is not key:
             self._bind(state, key)
