@@ -61,6 +61,8 @@ PRIVATE_NAMES = (
     Private("vllm_ascend.patch.platform.patch_balance_schedule:BalanceScheduler", "_disable_preemption", _ONLY_0_23),
     Private("vllm_ascend.patch.platform.patch_balance_schedule:BalanceScheduler", "_balance_enabled"),
     Private("vllm.v1.core.block_pool:BlockPool", "_maybe_evict_cached_block"),
+    Private("vllm.v1.core.single_type_kv_cache_manager:MambaManager", "_cache_partial_tail_block", _FROM_0_30),
+    Private("vllm_ascend._310p.worker.v2.model_runner:NPUModelRunner310V2", "_copy_kv_cache_blocks_310p", _NEW),
     Private("vllm.distributed.kv_events:ZmqEventPublisher", "_buffer _endpoint _pub"),
     Private("vllm.v1.core:kv_cache_utils", "_gen_mm_extra_hash_keys"),
     Private(

@@ -56,6 +56,8 @@ class Fix(NamedTuple):
 
 FIXES = (
     Fix("scheduler.load_takes_a_hit", Place.BUILT_SCHEDULER, gone_in="0.30"),
+    Fix("scheduler.partial_states", Place.BUILT_SCHEDULER, since="0.30", gone_in="0.35"),
+    Fix("scheduler.early_block_copy", Place.BUILT_SCHEDULER, since="0.30"),
     Fix("scheduler.prefill_never_preempts", Place.BUILT_SCHEDULER, gone_in="0.30"),
     Fix("scheduler.loaded_request_waits", Place.SCHEDULER_WITH_TIERS, gone_in="0.35"),
     Fix("scheduler.chunks_with_a_connector", Place.SCHEDULER_WITH_TIERS, since="0.30", gone_in="0.35"),

@@ -97,6 +97,9 @@ class CheckedRig(Rig):
         connector = self.scheduler.connector
         return super().is_busy or bool(connector and (connector.loading or connector.storing))
 
+    def forget(self, block_id):
+        self._memory = {slot: value for slot, value in self._memory.items() if slot[0] != block_id}
+
     def execute(self, batch):
         result = super().execute(batch)
         for source, target in getattr(batch, "kv_cache_block_copies", None) or ():

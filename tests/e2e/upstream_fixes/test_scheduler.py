@@ -13,6 +13,7 @@ from vllm.v1.request import Request, RequestStatus
 from rigs.scheduler import SAMPLED_TOKEN, Rig
 from rigs.simulation.engine import SimulatedEngine
 from rigs.simulation.storage import SimulatedStorage
+from rigs.simulation.worker import WrongKV
 from tests.e2e.connector.test_restores import finish, step_until, store
 from tests.e2e.scheduler.support import BLOCK, CheckedRig, prompt, without_fix
 from vllm_ascend_cache.adapters.scheduler.restores import Restores
@@ -46,6 +47,50 @@ def test_uncomputed_blocks(stock):
     with pytest.raises(AssertionError, match="not its own") if stock else nullcontext():
         rig.drain()
     assert victim.num_preemptions == 1
+
+
+def hybrid_with_units(fix, stock, runtime, num_blocks=100, **options):
+    """Only the simulated worker checks states."""
+    return engine_with_tiers(fix, stock, runtime, num_blocks, layout="hybrid", hash_block_size=BLOCK // 2, **options)
+
+
+@ours_and_stock
+@pytest.mark.line("0.30")
+def test_partial_states_that_are_overwritten(stock, runtime):
+    engine = hybrid_with_units("partial_states", stock, runtime, async_scheduling=True)
+    engine.serve(first := prompt(0, extra=BLOCK // 2), 2)
+    # These were cached first. Once they are evicted, no other block may stand for the prompt.
+    copies = engine.pool.get_cached_block(engine.block_hashes(first)[0], [1, 2, 3])
+    engine.manager.evict_blocks({block.block_id for block in copies})
+    with pytest.raises(WrongKV) if stock else nullcontext():
+        assert engine.serve(first + prompt(1)) == 0
+
+
+@ours_and_stock
+@pytest.mark.line("0.30")
+def test_partial_states_with_no_room(stock, runtime):
+    engine = hybrid_with_units("partial_states", stock, runtime, 14, max_num_batched_tokens=2 * BLOCK)
+    request = engine.add(prompt(7, extra=BLOCK // 2 + 1))
+    with hangs_if(stock):
+        engine.drain(500)
+    assert request.num_output_tokens == (not stock)
+
+
+@ours_and_stock
+@pytest.mark.line("0.30", "0.35")
+def test_early_block_copy(stock):
+    """A state is left without its attention block. One request computes that block, and another hits both."""
+    rig = CheckedRig(100, stock=stock, layout="hybrid", hash_block_size=BLOCK // 2)
+    rig.serve(first := prompt(0, extra=BLOCK // 2 + 1))
+    (attention,) = rig.pool.get_cached_block(rig.block_hashes(first)[0], [0])
+    rig.manager.evict_blocks({attention.block_id})
+    rig.forget(attention.block_id)
+    shared = first + prompt(0, extra=BLOCK // 2 - 1)
+    rig.add(shared + prompt(1))
+    second = rig.add(shared + prompt(1))
+    with pytest.raises(AssertionError, match="not its own") if stock else nullcontext():
+        rig.drain()
+        assert rig.cached_tokens[second.request_id] >= BLOCK // 2
 
 
 @ours_and_stock

@@ -15,6 +15,7 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
 from vllm_ascend_cache.common.log import logger
+from vllm_ascend_cache.upstream import compat
 from vllm_ascend_cache.upstream.mixins import SchedulerMixin
 
 # A refusal can be due to a step that is still in flight.
@@ -30,6 +31,7 @@ class Fix(SchedulerMixin):
     # Our scheduler has it.
     admission_gate: _Refusals
     _num_refusals = 0
+    _without_hit: str | None = None
 
     @override
     def update_from_output(
@@ -46,6 +48,11 @@ class Fix(SchedulerMixin):
             return outputs
 
         self._num_refusals = 0
+        # A hit inside a block takes one block more than computing does.
+        if self._without_hit != request.request_id:
+            self._without_hit = request.request_id
+            compat.stop_reading_prefix_cache(request)
+            return outputs
         logger.error(
             "Request %r ends, since its %d tokens do not fit the KV cache. Lower --max-model-len, or add KV memory.",
             request.request_id,
