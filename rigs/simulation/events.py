@@ -36,7 +36,9 @@ class EventWatch:
         }
         contents = {
             "GPU": [block.block_hash for block in self._engine.pool.blocks if _is_whole(block)],
-            "CPU": [key for key, block in self._engine.tiers.host._blocks.items() if block.is_ready],
+            "CPU": [
+                key for key, block in self._engine.tiers.host._blocks.items() if block.is_ready and not block.tail_of
+            ],
         }
         for medium, keys in contents.items():
             if self._is_for_router:

@@ -19,6 +19,13 @@ def group_of(key: Key) -> int:
     return int.from_bytes(key[-4:], "big")
 
 
+class Tail(NamedTuple):
+    """The start of a block, with the states at its end. With --prefix-match-unit, a hybrid prompt leaves one."""
+
+    end_hash: bytes
+    num_tokens: int
+
+
 class SlotLayout(NamedTuple):
     """One rank's share of a block. Every rank has the same.
 

@@ -52,16 +52,16 @@ def test_the_copy_of_the_shared_block_converts_no_tensor(engine):
     assert num_conversions == 0
 
 
-def test_a_restore_ends_at_the_last_whole_block_and_the_next_turn_inside_one(engine, judge):  # noqa: F811
-    ask(engine, first := prompt(2 * BLOCK + 2 * UNIT + 9), **GREEDY)
-    wipe(engine, value=0)
-    before = count(engine, "host", "hits")
-    answer, cached = ask(engine, second := first + prompt(9), **GREEDY)
-    judge(second, answer)
-    assert cached == count(engine, "host", "hits") - before == 2 * BLOCK
-    answer, cached = ask(engine, third := second + prompt(9), **GREEDY)
-    judge(third, answer)
-    assert cached > 2 * BLOCK
+def test_the_host_restores_a_prompts_end_inside_a_block(engine, judge):  # noqa: F811
+    tokens = prompt(2 * BLOCK + 2 * UNIT + 9)
+    ask(engine, tokens, **GREEDY)
+    for least in (2 * BLOCK + UNIT, 2 * BLOCK + 2 * UNIT):
+        wipe(engine, value=0)
+        before = count(engine, "host", "hits")
+        answer, cached = ask(engine, tokens := tokens + prompt(UNIT), **GREEDY)
+        judge(tokens, answer)
+        assert cached == count(engine, "host", "hits") - before
+        assert cached in (least, least + UNIT)
 
 
 @pytest.mark.full

@@ -114,7 +114,7 @@ class Engine:
     def load(self, session):
         """Returns the number of blocks. Wrong bytes fail."""
         keys = list(session.held)
-        for key, slot in zip(keys, session.start_load(keys) if keys else (), strict=True):
+        for key, slot in session.start_load().items() if keys else ():
             views = self._views(slot, key)
             assert b"".join(views) == contents(key, sum(map(len, views)))
         session.admitted()

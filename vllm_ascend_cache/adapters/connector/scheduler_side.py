@@ -8,6 +8,7 @@ from functools import partial
 from vllm.config import VllmConfig
 from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks
+from vllm.v1.core.kv_cache_utils import KVCacheBlock
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request
 
@@ -41,6 +42,7 @@ class SchedulerSide:
         self._offers: dict[str, Offers] = {}
         self._pool, self._layout, self._events = pool, self.tiers.layout, events
         self.whole_blocks = WholeBlocks.in_pool(pool, self._layout.block_size)
+        self._has_tails = self.whole_blocks.num_units > 1 and bool(self._layout.state_groups)
         self._arrivals = itertools.count()
         self._has_priorities = config.scheduler_config.policy == "priority"
         # Otherwise the speed of the copies would decide which requests share a step.
@@ -66,7 +68,7 @@ class SchedulerSide:
         most_tokens = _limit(request, "max_offload_tokens")
         if not self._stores_answers:
             most_tokens = min(most_tokens, request.num_prompt_tokens)
-        self._offers[request.request_id] = Offers(request, self.whole_blocks, most_tokens // block_size)
+        self._offers[request.request_id] = Offers(request, self.whole_blocks, most_tokens)
         # Streamed input replaces tokens that were hashed already.
         if request.resumable:
             state.disable()
@@ -94,7 +96,8 @@ class SchedulerSide:
         is_full_hit = start >= stop
         if not (is_full_hit or layout.state_groups or self._speculates):
             stop = len(hashes)
-        stop = min(stop, start + _limit(request, "max_load_tokens") // layout.block_size)
+        most_tokens = num_local_tokens + _limit(request, "max_load_tokens")
+        stop = min(stop, most_tokens // layout.block_size)
         state.begin(hashes[:start], is_full_hit)
         wanted = () if compat.skips_external_kv(request) else hashes[start:stop]
         num_promised = 0 if request.num_preemptions else self._hand_off.num_promised(request.kv_transfer_params)
@@ -105,18 +108,26 @@ class SchedulerSide:
             return None
         num_blocks = layout.num_blocks_in(len(state.held))
         self._offers[request.request_id].num_hit_blocks = start + num_blocks
-        return num_blocks * layout.block_size
+        if not self._has_tails or compat.skips_external_kv(request):
+            return num_blocks * layout.block_size
+        tails = self.whole_blocks.tails(request, start + num_blocks, min(most_tokens, compat.longest_hit(request)))
+        tail = state.first_on_host(tails)
+        return num_blocks * layout.block_size + (tail.num_tokens if tail else 0)
 
     def admit(self, request: Request, blocks: KVCacheBlocks, num_tokens_to_load: int) -> None:
         """It has been given `blocks`. After a load, this comes a second time."""
-        state = self.states[request.request_id]
-        self._offers[request.request_id].num_offered = 0
+        state, offers = self.states[request.request_id], self._offers[request.request_id]
+        offers.num_offered = 0
         if num_tokens_to_load:
-            keys = list(state.held)
-            hashes = self.whole_blocks.hashes(request)
+            hashes, tail = self.whole_blocks.hashes(request), None
             position: dict[bytes, int] = {block_hash: index for index, block_hash in enumerate(hashes)}
-            targets = [blocks.blocks[group_of(key)][position[hash_of(key)]] for key in keys]
-            pairs = _pairs(keys, [block.block_id for block in targets], state.start_load(keys))
+            if num_tokens := num_tokens_to_load % self._layout.block_size:
+                index = offers.num_hit_blocks
+                tail = self.whole_blocks.tails(request, index, index * self._layout.block_size + num_tokens)[0]
+                position[tail.end_hash] = index
+            slots = state.start_load(tail)
+            targets = [blocks.blocks[group_of(key)][position[hash_of(key)]] for key in slots]
+            pairs, keys = _pairs(slots, [block.block_id for block in targets], slots.values()), list(state.held)
             self._being_loaded.update(keys)
             self.jobs.load(request.request_id, pairs, partial(self._loaded, request.request_id, keys))
         state.admitted()
@@ -128,14 +139,18 @@ class SchedulerSide:
             copies.to_finish_last = {*copies.stores, *copies.loads}
         for request_id, num_tokens in step.num_scheduled_tokens.items():
             offers = self._offers[request_id]
-            if (num_blocks := (offers.request.num_computed_tokens + num_tokens) // block_size) > offers.num_offered:
-                self._store(offers, num_blocks)
+            start = offers.request.num_computed_tokens
+            if (num_blocks := (start + num_tokens) // block_size) > offers.num_offered:
+                self._store(request_id, offers.take(num_blocks, self._pool, self._layout))
+            if self._has_tails and start < offers.request.num_prompt_tokens <= start + num_tokens:
+                self._store(request_id, *offers.take_tail(self._pool, self._layout))
         return copies
 
     def finish(self, request: Request) -> dict[str, object] | None:
         """The request has ended, and still holds its blocks. Returns its answer's `kv_transfer_params`."""
         state, block_size = self.states[request.request_id], self._layout.block_size
-        self._store(self._offers.pop(request.request_id), request.num_computed_tokens // block_size)
+        offers, num_blocks = self._offers.pop(request.request_id), request.num_computed_tokens // block_size
+        self._store(request.request_id, offers.take(num_blocks, self._pool, self._layout))
         state.final_hashes = self.whole_blocks.hashes(request)
         promise = None
         if self._hand_off.is_prefill(request.kv_transfer_params):
@@ -156,10 +171,8 @@ class SchedulerSide:
         self.tiers.weights_changed()
         self._hand_off = HandOff({"weights": self.tiers.scope.namespace.hex()})
 
-    def _store(self, offers: Offers, num_blocks: int) -> None:
-        request_id = offers.request.request_id
-        offered = offers.take(num_blocks, self._pool, self._layout)
-        if offered and (slots := self.states[request_id].start_store(offered)):
+    def _store(self, request_id: str, offered: dict[Key, KVCacheBlock], tail_of: Key | None = None) -> None:
+        if offered and (slots := self.states[request_id].start_store(offered, tail_of)):
             blocks = [offered[key] for key in slots]
             pairs = _pairs(slots, [block.block_id for block in blocks], slots.values())
             self.jobs.store(blocks, pairs, partial(self._stored, request_id, list(slots)))

@@ -1,4 +1,4 @@
-"""The hashes of a request's whole blocks, which are all that the tiers, the events and the checkpoints deal in."""
+"""The hashes of a request's whole blocks, which are what the tiers, the events and the checkpoints deal in."""
 
 from typing import NamedTuple
 
@@ -6,6 +6,8 @@ from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.kv_cache_utils import BlockHash
 from vllm.v1.request import Request
+
+from vllm_ascend_cache.kv_offload.layout import Tail
 
 
 class WholeBlocks(NamedTuple):
@@ -27,3 +29,9 @@ class WholeBlocks(NamedTuple):
     def hashes(self, request: Request) -> list[BlockHash]:
         units = request.block_hashes
         return units if self.num_units == 1 else units[self.num_units - 1 :: self.num_units]
+
+    def tails(self, request: Request, index: int, most_tokens: int) -> list[Tail]:
+        """Where a hit of at most this many tokens could end inside the block at `index`, the longest first."""
+        unit, first = self.size // self.num_units, index * self.num_units
+        hashes = request.block_hashes[first : min(first + self.num_units - 1, most_tokens // unit)]
+        return [Tail(end_hash, count * unit) for count, end_hash in enumerate(hashes, 1)][::-1]

@@ -71,7 +71,6 @@ class RetentionQueue(FreeKVCacheBlockQueue):
         # States follow this group's blocks. In a model with no attention they are ranked like any other block.
         self._leading_group = attention[:1]
         self._state_groups = {index for index, group in enumerate(groups) if attention and compat.holds_state(group)}
-        self._has_units = any(size > pool.hash_block_size for size in self._block_sizes) and self.has_states
         self._forget_contents()
 
     @property
@@ -157,8 +156,6 @@ class RetentionQueue(FreeKVCacheBlockQueue):
         for block, key in zip(cached, _keys(cached), strict=True):
             if self._state_groups and get_group_id(key) in self._state_groups:
                 states.append((block, key))
-            elif block.block_id in self._transient and self._is_partial(block):
-                self._make_spare(block)
             elif self._key_of[block.block_id] is key or self._adopt(block, key):
                 keys.append(key)
         self.policy.release(keys)
@@ -185,9 +182,6 @@ class RetentionQueue(FreeKVCacheBlockQueue):
         if self._transient:
             self._transient.difference_update(block.block_id for block in blocks)
         self._use([block for block in blocks if block.block_hash is not None])
-        # Only a prompt's end is cached inside a block. The next turn copies it, and leaves an end of its own.
-        if self._has_units and blocks and self._is_partial(last := blocks[-1]) and not self._has_priority(last):
-            self._transient.add(last.block_id)
 
     def _cached(self, request: Request, table: list[KVCacheBlock], indices: range, group: int) -> None:
         if group in self._state_groups:
@@ -206,7 +200,7 @@ class RetentionQueue(FreeKVCacheBlockQueue):
         # By block id. The last is reused first.
         self._blank = {block.block_id: block for block in reversed(self.get_all_free_blocks())}
         self._spare: OrderedDict[int, KVCacheBlock] = OrderedDict()
-        # The ids of transient states, which a hit makes worth keeping, and of partial blocks that have been hit.
+        # The ids of transient states, which a hit makes worth keeping.
         self._transient: set[int] = set()
         # Two views of one relation. vLLM may change a block's hash at any time, so the key is kept apart from it.
         self._block_of: dict[bytes, KVCacheBlock] = {}
@@ -261,11 +255,6 @@ class RetentionQueue(FreeKVCacheBlockQueue):
                 self._unbind(block)
                 self._blank[block.block_id] = block
         return [block for block in blocks if block.block_hash is not None]
-
-    def _is_partial(self, block: KVCacheBlock) -> bool:
-        if not (self._has_units and block.block_hash and block.block_hash_num_tokens):
-            return False
-        return block.block_hash_num_tokens % self._block_sizes[get_group_id(block.block_hash)] > 0
 
     def _has_priority(self, block: KVCacheBlock) -> bool:
         leader = self._leader(block.block_hash) if block.block_hash else None

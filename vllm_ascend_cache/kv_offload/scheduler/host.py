@@ -30,6 +30,8 @@ class HostBlock:
     users: int = 0
     # A recurrent state that no request is expected to go on from. It is evicted first.
     is_transient: bool = False
+    # For a tail, which is a prompt's end inside a block: the whole block before it. No other tier gets a tail.
+    tail_of: Key | None = None
     # Only if KV events are to announce it.
     label: Label | None = None
     # That of the requests that use it. They all have one salt.
@@ -156,16 +158,16 @@ class HostTier:
     def release(self, blocks: Sequence[HostBlock], priority: int, ttl: float) -> None:
         """The request that used these, head first, has ended."""
         blocks = list(filter(self.holds, blocks))
-        self._policy.prioritize([block.key for block in blocks if not self._is_state(block.key)], priority, ttl)
+        self._policy.prioritize([block.key for block in blocks if not self._leader(block)], priority, ttl)
         for block in blocks:
             block.users -= 1
-        idle = [self._in_use.pop(block.key).key for block in reversed(blocks) if not block.users]
-        self._policy.release([key for key in idle if not self._is_state(key)])
-        for key in filter(self._is_state, idle):
-            if self._blocks[key].is_transient:
-                self._policy.demote(key)
-            else:
-                self._policy.follow(key, key_of(hash_of(key), self._layout.attention_groups[0]))
+        idle = {self._in_use.pop(block.key): self._leader(block) for block in reversed(blocks) if not block.users}
+        self._policy.release([block.key for block, leader in idle.items() if not leader])
+        for block, leader in idle.items():
+            if block.is_transient:
+                self._policy.demote(block.key)
+            elif leader:
+                self._policy.follow(block.key, leader)
 
     def reclaim(self) -> None:
         """Free the slots that I/O threads have left since they were removed, and more of those that were cleared."""
@@ -200,8 +202,11 @@ class HostTier:
             if self._owners[block.slot] is block and not block.pins:
                 self._free_slot(block)
 
-    def _is_state(self, key: Key) -> bool:
-        return group_of(key) in self._layout.state_groups
+    def _leader(self, block: HostBlock) -> Key | None:
+        """The attention block whose rank a state or a tail shares."""
+        if block.tail_of is None and group_of(block.key) in self._layout.state_groups:
+            return key_of(hash_of(block.key), self._layout.attention_groups[0])
+        return block.tail_of
 
     def _discard(self, block: HostBlock) -> None:
         if self.holds(block):

@@ -1,12 +1,12 @@
 """One request's dealings with the tiers."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from operator import attrgetter
 
 from vllm_ascend_cache.kv_events.ledger import Label
 from vllm_ascend_cache.kv_offload.hand_off import SeenErasures
-from vllm_ascend_cache.kv_offload.layout import Key, group_of, hash_of, key_of
+from vllm_ascend_cache.kv_offload.layout import Key, Tail, group_of, hash_of, key_of
 from vllm_ascend_cache.kv_offload.scheduler.host import HOST, HostBlock
 from vllm_ascend_cache.kv_offload.scheduler.manager import TierManager
 from vllm_ascend_cache.kv_offload.scheduler.prefetch import PrefixPrefetch
@@ -55,6 +55,7 @@ class RequestTierState:
         self._not_to_store: Collection[bytes] = ()
         self._used: dict[Key, HostBlock] = {}
         self._storing: dict[Key, HostBlock] = {}
+        self._loading_tail: list[HostBlock] = []
         self._has_moved_blocks = False
         self._is_finished = False
         # For what it stores. Set it before `begin`.
@@ -91,13 +92,12 @@ class RequestTierState:
     @property
     def is_copying(self) -> bool:
         """To or from the device."""
-        return bool(self._storing) or (self._prefetch is not None and self._prefetch.is_loading)
+        return bool(self._storing or self._loading_tail) or (self._prefetch is not None and self._prefetch.is_loading)
 
     @property
     def is_waiting(self) -> bool:
         """While it is, `restore` could only return False. Takes constant time."""
-        prefetch = self._prefetch
-        return bool(self._storing) or (prefetch is not None and (prefetch.is_pending or prefetch.is_loading))
+        return self.is_copying or (self._prefetch is not None and self._prefetch.is_pending)
 
     @property
     def is_over(self) -> bool:
@@ -145,20 +145,32 @@ class RequestTierState:
         self.num_known_blocks = len(self._on_device) + prefetch.num_known
         return not prefetch.is_pending
 
-    def start_load(self, keys: Collection[Key]) -> list[int]:
-        """The slots of these held keys."""
-        assert self._prefetch is not None
-        self._prefetch.is_loading = self._has_moved_blocks = True
-        blocks = [self.held[key] for key in keys]
-        layout = self._tiers.layout
+    def first_on_host(self, tails: Iterable[Tail]) -> Tail | None:
+        """After `restore`. A tail is pinned only by `start_load`, which must follow in the same step."""
+        if not self._is_current or self._must_compute or HOST in self._skipped:
+            return None
+        return next((tail for tail in tails if all(block and block.is_ready for block in self._blocks_of(tail))), None)
+
+    def start_load(self, tail: Tail | None = None) -> dict[Key, int]:
+        """The slots of what is held, and of the tail that follows it."""
+        layout, blocks = self._tiers.layout, list(self.held.values())
+        if self._prefetch:
+            self._prefetch.is_loading = self._has_moved_blocks = True
         sources = Counter(block.source for block in blocks if group_of(block.key) == layout.attention_groups[0])
         self.loaded_tokens = {name: count * layout.block_size for name, count in sources.items()}
         for block in blocks:
             block.source = HOST
-        return [block.slot for block in blocks]
+        if tail:
+            self._loading_tail = list(filter(None, self._blocks_of(tail)))
+            self._host.pin(self._loading_tail)
+            self._use(self._loading_tail)
+            self._num_queried = tail.num_tokens + (self._num_queried if self._prefetch else 0)
+            self.loaded_tokens[HOST] = self.loaded_tokens.get(HOST, 0) + tail.num_tokens
+            blocks = [block for block in blocks if group_of(block.key) not in layout.state_groups] + self._loading_tail
+        return {block.key: block.slot for block in blocks}
 
     def admitted(self) -> None:
-        if self._prefetch:
+        if self._prefetch or self._loading_tail:
             self._tiers.count(self._num_queried, self.loaded_tokens)
             self._tiers.report_usage()
             self.hits |= {} if self._has_been_admitted else self.loaded_tokens
@@ -166,28 +178,37 @@ class RequestTierState:
         self._end_prefetch()
 
     def finish_load(self) -> None:
-        assert self._prefetch is not None
-        self._prefetch.is_loading, self.loaded_tokens = False, {}
+        if self._prefetch:
+            self._prefetch.is_loading = False
+        self._host.unpin(self._loading_tail)
+        self._loading_tail, self.loaded_tokens = [], {}
         self._end_prefetch()
         self._release_if_over()
 
-    def start_store(self, keys: Collection[Key]) -> dict[Key, int]:
-        """Slots for those of the offered keys that the host lacks and has room for, in the order of the offer."""
-        if not (self._is_current and self._stores):
+    def start_store(self, keys: Collection[Key], tail_of: Key | None = None) -> dict[Key, int]:
+        """Slots for those of the offered keys that the host lacks and has room for, in the order of the offer.
+
+        With `tail_of`, the keys are those of a tail after that block.
+        """
+        if not (self._is_current and self._stores) or (tail_of and tail_of not in self._used):
             return {}
         keys = [key for key in keys if hash_of(key) not in self._not_to_store]
         # First, so that they are not evicted to make room for the blocks that come after them.
         present = filter(None, map(self._host.get, keys))
-        self._use_offered([block for block in present if not self.transient_states.includes(block.key)])
+        self._use_offered([block for block in present if tail_of or not self.transient_states.includes(block.key)])
         new = [key for key in keys if self._host.get(key) is None and key not in self._storing]
         if not new:
             return {}
         num_slots = self._host.make_room(len(new), displace=bool(self._tiers.secondary))
         added = [self._host.add(key, HOST) for key in new[:num_slots]]
         self._use_offered(added)
-        self.transient_states.add(added)
         self._storing.update((block.key, block) for block in added)
-        self._has_moved_blocks |= bool(added)
+        if tail_of:
+            for block in added:
+                block.tail_of = tail_of
+        else:
+            self.transient_states.add(added)
+            self._has_moved_blocks |= bool(added)
         self._tiers.metrics.add(dropped_blocks=len(new) - len(added))
         self._tiers.report_usage()
         return {block.key: block.slot for block in added}
@@ -198,7 +219,7 @@ class RequestTierState:
         for block in blocks:
             self._host.filled(block, self._is_current)
         self._host.unpin(blocks)
-        to_write = self.transient_states.to_write(filter(self._host.holds, blocks))
+        to_write = self.transient_states.to_write(one for one in blocks if self._host.holds(one) and not one.tail_of)
         self._tiers.write([block.key for block in to_write], is_new=True, tag=self.tag)
         if overtaken := [
             one for one in self.transient_states.take_overtaken(self._storing) if self._used.get(one.key) is one
@@ -223,6 +244,9 @@ class RequestTierState:
     @property
     def _is_current(self) -> bool:
         return self._generation == self._tiers.generation
+
+    def _blocks_of(self, tail: Tail) -> Iterable[HostBlock | None]:
+        return map(self._host.get, self._tiers.layout.keys_of([tail.end_hash]))
 
     def _use_offered(self, blocks: Sequence[HostBlock]) -> None:
         answer = set(self.answer_hashes()) if blocks else ()
