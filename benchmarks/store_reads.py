@@ -51,6 +51,8 @@ def main() -> None:
         store = valkey.ValkeyStore(server.url, 30, 600)
         for block, slot in zip(BLOCKS, slots, strict=True):
             store.write(block, slot)
+        taken = sum(server.client.memory_usage(key, samples=0) for key in server.blocks()) / 1e9
+        print(f"The server takes {taken / GIGABYTES:.3f} times the payload.\n")
         for _ in range(NUM_ROUNDS):
             for name, way in WAYS.items():
                 with way():

@@ -95,11 +95,11 @@ def test_the_disk_is_asked_first_and_takes_a_copy_of_what_the_store_gave(server,
 
 
 DAMAGE = {
-    "changed": lambda client, key: client.hset(key, "1", b"x" * 1024),
-    "short": lambda client, key: client.hdel(key, "3"),
-    "holed": lambda client, key: client.hdel(key, "1"),
+    "changed": lambda client, key: client.hset(key, "1", b"x" * client.hstrlen(key, "1")),
+    "short": lambda client, key: client.hdel(key, "1"),
+    "holed": lambda client, key: client.hdel(key, "0"),
     "headless": lambda client, key: client.hdel(key, "header"),
-    "long": lambda client, key: client.hset(key, "4", b"x"),
+    "long": lambda client, key: client.hset(key, "2", b"x"),
     "no hash": lambda client, key: client.set(key, b"text"),
 }
 
@@ -325,10 +325,56 @@ def test_a_store_that_is_down_at_start_up_is_a_warning(server, caplog):
     assert "The KV store is down" in caplog.text and "s3cr" not in caplog.text
 
 
-def test_a_server_that_would_never_evict_draws_advice(server, caplog):
-    server.client.config_set("maxmemory", "1gb")
+@pytest.mark.parametrize(
+    ("policy", "harm"),
+    [
+        ("noeviction", "takes no new blocks"),
+        *((f"allkeys-{order}", "record of erasures") for order in ("lru", "lfu", "random")),
+        *((f"volatile-{order}", "writes fail") for order in ("ttl", "lfu", "random")),
+    ],
+)
+def test_a_harmful_policy_is_named_with_the_right_one(server, caplog, policy, harm):
+    server.client.config_set("maxmemory", "1gb", "maxmemory-policy", "volatile-lru")
     check(server.url)
-    assert "use volatile-lru" in caplog.text
+    assert not caplog.text
+    server.client.config_set("maxmemory-policy", policy)
+    check(server.url)
+    assert re.search(f"{policy}, so .*{harm}.*; use volatile-lru", caplog.text)
+
+
+@pytest.mark.parametrize(("lane", "num_lanes"), [(256 << 10, 72), (MIB, 4), (96 << 10, 7), (32 << 10, 8)])
+def test_the_server_takes_little_more_memory_than_the_payload(server, lane, num_lanes):
+    store, size = opened(server.url), lane * num_lanes
+    for number in range(4):
+        store.write(identity(number), payload(identity(number), size, lane))
+    assert size <= sum(server.client.memory_usage(key, samples=0) for key in server.blocks()) / 4 <= 1.03 * size
+    assert reads_back(store, identity(0), size, lane)
+
+
+@pytest.mark.parametrize("cut", [1000, 1024, 4096])
+def test_fields_that_were_cut_elsewhere_are_read_without_the_clients_parser(server, cut, monkeypatch):
+    store, data = opened(server.url), b"".join(payload(identity(0)))
+    store.write(identity(0), payload(identity(0)))
+    (key,) = server.blocks()
+    fields = {str(index): data[start : start + cut] for index, start in enumerate(range(0, len(data), cut))}
+    fields["header"] = server.client.hget(key, "header")
+    server.client.delete(key)
+    server.client.hset(key, mapping=fields)
+    monkeypatch.delattr("vllm_ascend_cache.storage.valkey.store._fields")
+    assert reads_back(store, identity(0))
+
+
+def test_looking_at_the_entries_does_not_count_as_using_them(server, capsys):
+    publish(server.url, A)
+    can_spare_them = tuple(map(int, server.client.info()["redis_version"].split("."))) >= (7, 2)
+    for key in server.blocks():
+        server.client.restore(key, 600_000, server.client.dump(key), replace=True, idletime=500)
+    for arguments in (["stats"], ["verify"], ["clear", "--salt", "nobody"]):
+        assert command(capsys, arguments[0], server.url, *arguments[1:])[0] == 0
+    assert [server.client.object("idletime", key) >= 500 for key in server.blocks()] == [can_spare_them] * len(A)
+    with engine(server.url) as one:
+        assert one.serve(A) == len(A)
+    assert all(server.client.object("idletime", key) < 500 for key in server.blocks())
 
 
 def test_tls_checks_the_certificate_and_the_name_in_it(tmp_path):

@@ -9,26 +9,36 @@ from io import BufferedReader
 
 from valkey import Valkey, exceptions
 
+from vllm_ascend_cache.storage.valkey.fields import Cursor, names_by_command
+
+_LONGEST_LINE = 16
+
 
 class Unexpected(Exception):
-    """The reply was not these fields at these lengths."""
+    """The reply was not a whole entry."""
 
 
-def receive(client: Valkey, key: str, batches: Sequence[dict[str, memoryview]]) -> Generator[memoryview, None, None]:
-    """One command for each batch. Yields each field's buffer once it is full. Close it if you stop early."""
-    connection = client.connection_pool.get_connection("HMGET")
+def receive(
+    client: Valkey, key: str, header: memoryview, payload: Sequence[memoryview]
+) -> Generator[memoryview, None, None]:
+    """Yields the header, and then each piece of the payload, once it is filled. Close it if you stop early."""
+    connection, cursor = client.connection_pool.get_connection("HMGET"), Cursor([header, *payload])
     try:
         with connection._sock.makefile("rb") as stream:
             connection.send_command("HLEN", key)
-            _expect(stream, b":%d\r\n" % sum(map(len, batches)))
-            for batch in batches:
-                connection.send_command("HMGET", key, *batch)
-                _expect(stream, b"*%d\r\n" % len(batch))
-                for buffer in batch.values():
-                    _expect(stream, b"$%d\r\n" % len(buffer))
-                    stream.readinto(buffer)
-                    _expect(stream, b"\r\n")
-                yield from batch.values()
+            for names in names_by_command(_number(stream, b":")):
+                connection.send_command("HMGET", key, *names)
+                _expect(_number(stream, b"*") == len(names))
+                pieces = []
+                for name in names:
+                    size = _number(stream, b"$")
+                    _expect(name != "header" or size == len(header))
+                    for piece in cursor.take(size):
+                        stream.readinto(piece)
+                        pieces.append(piece)
+                    _expect(stream.read(2) == b"\r\n")
+                yield from pieces
+            _expect(not cursor.num_left)
     except BaseException as error:
         connection.disconnect()
         if isinstance(error, OSError):
@@ -38,6 +48,12 @@ def receive(client: Valkey, key: str, batches: Sequence[dict[str, memoryview]]) 
         client.connection_pool.release(connection)
 
 
-def _expect(stream: BufferedReader, line: bytes) -> None:
-    if stream.readline(len(line)) != line:
+def _number(stream: BufferedReader, mark: bytes) -> int:
+    line = stream.readline(_LONGEST_LINE)
+    _expect(line.startswith(mark) and line.endswith(b"\r\n") and line[1:-2].isdigit())
+    return int(line[1:-2])
+
+
+def _expect(is_so: bool) -> None:
+    if not is_so:
         raise Unexpected

@@ -2,11 +2,11 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 from urllib.parse import parse_qs, urlsplit
 
-from valkey import ConnectionPool, Valkey, exceptions
+from valkey import Connection, ConnectionPool, Valkey, exceptions
 from valkey.connection import parse_url
 
 from vllm_ascend_cache.storage.base import Unreachable
@@ -41,7 +41,8 @@ class Nodes:
         self.name = f"{self._seed[0]}:{self._seed[1]}"
         # The URL without its user, password and options.
         self.address = f"{urlsplit(url).scheme}://{self.name}/{self._options.get('db', 0)}"
-        self._clients: dict[Address, Valkey] = {}
+        # By address, and by whether its reads count as uses.
+        self._clients: dict[tuple[Address, bool], Valkey] = {}
         self._lock = threading.Lock()
         # Kept until something goes wrong.
         self._routes: Cluster | _Standalone | None = None
@@ -53,6 +54,11 @@ class Nodes:
 
     def primaries(self) -> list[Valkey]:
         return self._current_routes().primaries()
+
+    def without_touching(self, client: Valkey) -> Valkey:
+        """A client of the same node whose reads leave the order of eviction alone, where the server allows that."""
+        options = client.connection_pool.connection_kwargs
+        return self._client_at((options["host"], options["port"]), touches=False)
 
     def close(self) -> None:
         for client in list(self._clients.values()):
@@ -80,12 +86,15 @@ class Nodes:
             # The others end with their pool, once their threads are done with them.
             client.connection_pool.disconnect(inuse_connections=False)
 
-    def _client_at(self, address: Address) -> Valkey:
+    def _client_at(self, address: Address, touches: bool = True) -> Valkey:
         with self._lock:
-            if address not in self._clients:
-                pool = ConnectionPool(host=address[0], port=address[1], **self._options)
-                self._clients[address] = Valkey(connection_pool=pool)
-            return self._clients[address]
+            if (address, touches) not in self._clients:
+                options = self._options.copy()
+                if not touches:
+                    options["valkey_connect_func"] = _connect_without_touching
+                pool = ConnectionPool(host=address[0], port=address[1], **options)
+                self._clients[address, touches] = Valkey(connection_pool=pool)
+            return self._clients[address, touches]
 
     def _current_routes(self) -> Cluster | _Standalone:
         routes = self._routes
@@ -109,6 +118,14 @@ class Nodes:
         cluster = Cluster(known, self._client_at)
         self._others = [address for address in cluster.addresses() if address != self._seed]
         return cluster
+
+
+def _connect_without_touching(connection: Connection) -> None:
+    connection.on_connect()
+    connection.send_command("CLIENT", "NO-TOUCH", "ON")
+    # A server before 7.2 lacks the command, and a user may lack the permission.
+    with suppress(exceptions.ResponseError):
+        connection.read_response()
 
 
 def _kind_of(error: Exception) -> type[OSError]:

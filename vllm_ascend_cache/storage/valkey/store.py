@@ -31,14 +31,18 @@ from vllm_ascend_cache.storage.format import (
 from vllm_ascend_cache.storage.tags import Tag
 from vllm_ascend_cache.storage.valkey.blobs import PREFIX, BlobKeys, blob_key, scan_keys
 from vllm_ascend_cache.storage.valkey.direct import Unexpected, receive
+from vllm_ascend_cache.storage.valkey.fields import Cursor, names_by_command, values_by_command
 from vllm_ascend_cache.storage.valkey.nodes import NO_SENTINEL, Nodes, Refused
 
-# Half of the least that `proto-max-bulk-len` can be set to.
-_PART_BYTES = 512 << 10
-_PARTS_PER_COMMAND = 8
 # What a writer that is killed leaves behind is gone after this long.
 _UNFINISHED_SECONDS = 60
 _KEYS_PER_BATCH = 256
+_POLICY = "volatile-lru"
+_HARM_OF_POLICIES = {
+    "noeviction": "once full it takes no new blocks",
+    "allkeys": "once full it can evict the record of erasures, which costs every salted entry",
+    "volatile": "once full it can evict blocks that are still being written, so writes fail",
+}
 _BLOCKS = f"{PREFIX}block:"
 
 
@@ -71,14 +75,7 @@ class ValkeyStore(StorageBackend):
     def advice(self) -> str | None:
         """What the server's settings will do to a cache, where we are allowed to ask."""
         with self._guarded():
-            info = _info(self.nodes.primaries()[0])
-        if info.get("role") == "slave":
-            return "is a replica, so it takes no new blocks; give an address that always leads to the primary"
-        if not info.get("maxmemory", 1):
-            return "has no maxmemory, so only expiry bounds its size"
-        if info.get("maxmemory_policy") == "noeviction":
-            return "has maxmemory-policy noeviction, so once full it takes no new blocks; use volatile-lru"
-        return None
+            return next(filter(None, (_advice(_info(client)) for client in self.nodes.primaries())), None)
 
     def contains(self, identities: Sequence[StorageKey]) -> list[bool]:
         return self._for_each([_key(one.name) for one in identities], lambda batch, key: batch.exists(key))
@@ -94,21 +91,22 @@ class ValkeyStore(StorageBackend):
     def read_into(self, identity: StorageKey, payload: Sequence[memoryview]) -> bool:
         key, header = _key(identity.name), memoryview(bytearray(HEADER_BYTES))
         with self._guarded(), suppress(Unexpected, Damaged):
-            with closing(receive(self.nodes.client_for(key), key, _batches(header, payload))) as fields:
+            with closing(receive(self.nodes.client_for(key), key, header, payload)) as fields:
                 verify_is(identity, bytes(next(fields)), fields)
             return True
 
-        # The fallback reads through the client, which tells what is wrong, and takes fields that were cut elsewhere.
+        # The fallback reads through the client, which tells what is wrong.
         def check(header: bytes, parts: Iterator[bytes]) -> None:
             verify_is(identity, header, _scatter(parts, payload))
 
-        return self._read(identity.name, check)
+        with self._guarded():
+            return _read(self.nodes.client_for(key), key, check)
 
     def write(self, identity: StorageKey, payload: Sequence[memoryview], tag: Tag | None = None) -> None:
         key = _key(identity.name)
         # The braces put both keys in one slot, as RENAME requires.
         unfinished = f"{PREFIX}part:{{{identity.name}}}:{secrets.token_hex(8)}"
-        batches = _batches(memoryview(header_for(identity, payload, tag)), payload)
+        batches, num_fields = values_by_command(header_for(identity, payload, tag), payload), 0
         with self._guarded():
             client = self.nodes.client_for(key)
             try:
@@ -117,7 +115,8 @@ class ValkeyStore(StorageBackend):
                     commands.hset(unfinished, mapping=batch)
                     commands.expire(unfinished, _UNFINISHED_SECONDS)
                     commands.execute()
-                if client.hlen(unfinished) != sum(map(len, batches)):
+                    num_fields += len(batch)
+                if client.hlen(unfinished) != num_fields:
                     raise exceptions.OutOfMemoryError("the server evicted a block while it was being written")
                 commands = client.pipeline(transaction=True)
                 commands.renamenx(unfinished, key)
@@ -147,7 +146,7 @@ class ValkeyStore(StorageBackend):
         with self._guarded():
             for client, pairs in groupby(scan_keys(self.nodes, _BLOCKS), itemgetter(0)):
                 while keys := [key for _, key in islice(pairs, _KEYS_PER_BATCH)]:
-                    batch = client.pipeline(transaction=False)
+                    batch = self.nodes.without_touching(client).pipeline(transaction=False)
                     for key in keys:
                         batch.hmget(key, ["header"])
                     for key in keys if with_times else ():
@@ -165,10 +164,10 @@ class ValkeyStore(StorageBackend):
 
     def verify(self) -> Iterator[tuple[str, str | None]]:
         with self._guarded():
-            for _, key in scan_keys(self.nodes, _BLOCKS):
+            for client, key in scan_keys(self.nodes, _BLOCKS):
                 name = _name(key)
                 try:
-                    if self._read(name, partial(verify, name)):
+                    if _read(self.nodes.without_touching(client), key, partial(verify, name)):
                         yield name, None
                 except Damaged as problem:
                     yield name, str(problem)
@@ -195,19 +194,29 @@ class ValkeyStore(StorageBackend):
                 answers.update(zip(own, batch.execute(), strict=True))
         return [bool(answers[key]) for key in keys]
 
-    def _read(self, name: str, check: Callable[[bytes, Iterator[bytes]], object]) -> bool:
-        key = _key(name)
-        with self._guarded():
-            client = self.nodes.client_for(key)
-            try:
-                fields = _fields(client, key)
-                check(next(fields), fields)
-            except _Gone:
-                return False
-            except Damaged:
-                client.unlink(key)
-                raise
-        return True
+
+def _read(client: Valkey, key: str, check: Callable[[bytes, Iterator[bytes]], object]) -> bool:
+    try:
+        fields = _fields(client, key)
+        check(next(fields), fields)
+    except _Gone:
+        return False
+    except Damaged:
+        client.unlink(key)
+        raise
+    return True
+
+
+def _advice(info: dict[str, object]) -> str | None:
+    policy = str(info.get("maxmemory_policy", _POLICY))
+    if info.get("role") == "slave":
+        return "is a replica, so it takes no new blocks; give an address that always leads to the primary"
+    if not info.get("maxmemory", 1):
+        return f"has no maxmemory, so only expiry bounds its size; set one, with maxmemory-policy {_POLICY}"
+    if policy != _POLICY:
+        harm = _HARM_OF_POLICIES.get(policy.partition("-")[0], "it may evict what it should keep")
+        return f"has maxmemory-policy {policy}, so {harm}; use {_POLICY}"
+    return None
 
 
 def _info(client: Valkey) -> dict[str, object]:
@@ -226,13 +235,6 @@ def _name(key: str) -> str:
     return key.removeprefix(_BLOCKS).strip("{}")
 
 
-def _batches(header: memoryview, payload: Sequence[memoryview]) -> list[dict[str, memoryview]]:
-    """An entry's fields, by the command that they travel in."""
-    parts = (view[start : start + _PART_BYTES] for view in payload for start in range(0, len(view), _PART_BYTES))
-    fields = [("header", header), *((str(index), part) for index, part in enumerate(parts))]
-    return [dict(fields[start : start + _PARTS_PER_COMMAND]) for start in range(0, len(fields), _PARTS_PER_COMMAND)]
-
-
 def _fields(client: Valkey, key: str) -> Iterator[bytes]:
     """The header, then each part."""
     try:
@@ -243,10 +245,7 @@ def _fields(client: Valkey, key: str) -> Iterator[bytes]:
         raise
     if not count:
         raise _Gone
-    for start in range(0, count, _PARTS_PER_COMMAND):
-        names = [
-            str(index - 1) if index else "header" for index in range(start, min(count, start + _PARTS_PER_COMMAND))
-        ]
+    for names in names_by_command(count):
         values = cast("list[bytes]", client.hmget(key, names))
         if None in values:
             raise Damaged("a part of it is missing") if any(values) or client.hlen(key) == count else _Gone
@@ -264,15 +263,10 @@ def _header(reply: list[bytes | None] | Exception) -> bytes | None:
 
 def _scatter(parts: Iterable[bytes], payload: Sequence[memoryview]) -> Iterator[bytes]:
     """Copy `parts` into `payload` as they pass, wherever either is cut. They must fill it exactly."""
-    views, room = iter(payload), memoryview(b"")
+    cursor = Cursor(payload)
     for part in parts:
         rest = memoryview(part)
-        while rest:
-            if not room and not (room := next(views, room)):
-                raise Damaged("it is longer than a block")
-            size = min(len(rest), len(room))
-            room[:size] = rest[:size]
-            room, rest = room[size:], rest[size:]
+        for piece in cursor.take(len(part)):
+            piece[:], rest = rest[: len(piece)], rest[len(piece) :]
         yield part
-    if room or any(views):
-        raise Damaged("it is shorter than a block")
+    cursor.finish()

@@ -59,7 +59,7 @@ class Clearing:
             if not self._erasure.beyond(self._storage.erasures()).times:
                 return
             self._write(selection, self._erasure)
-        raise OSError("it keeps losing its record of erasures. Give a store a volatile- eviction policy")
+        raise OSError("it keeps losing its record of erasures. Give a store maxmemory-policy volatile-lru")
 
     def _write(self, selection: Selection, erasure: Erasures) -> None:
         for tries_left in reversed(range(_TRIES)):
