@@ -1,11 +1,15 @@
 """Priorities on the disk."""
 
+import sqlite3
 import time
+from contextlib import closing
+from functools import partial
 
 import pytest
 
 from tests.ut.kv_offload.support import Engine, chain, identity
 from tests.ut.storage.test_disk import ENTRY, held, opened, write
+from vllm_ascend_cache.storage.disk.index import transaction
 from vllm_ascend_cache.storage.disk.store import DiskStore
 
 
@@ -68,3 +72,49 @@ def test_priorities_never_stop_a_write_and_do_not_outlive_their_entry(tmp_path):
     prioritize(store, [0], 60)
     write(store, 4)
     assert held(store, range(5)) == [0, 1, 4]
+
+
+def steps_of(action, monkeypatch):
+    """Those of SQLite's virtual machine."""
+    steps, connect = [], sqlite3.connect
+
+    def counting(path):
+        (database := connect(path)).set_progress_handler(lambda: steps.append(None), 1)
+        return database
+
+    with monkeypatch.context() as patch:
+        patch.setattr(sqlite3, "connect", counting)
+        action()
+    return len(steps)
+
+
+@pytest.mark.parametrize("is_full", [False, True])
+def test_a_priority_costs_the_same_however_many_entries_have_one(tmp_path, monkeypatch, is_full):
+    costs = []
+    for count in (100, 5000):
+        store = DiskStore(tmp_path / str(count), (2 if is_full else 4) * count)
+        store.create()
+        with transaction(store.root) as index:
+            index.add((identity(number).name, b"", 1, time.time()) for number in range(count + 8))
+        prioritize(store, range(count), 10)
+        costs.append(steps_of(partial(prioritize, store, range(count, count + 8), 20), monkeypatch))
+    assert costs[1] < 1.1 * costs[0]
+
+
+def test_the_sum_of_prioritised_bytes_follows_every_change_and_an_index_that_lacked_it(tmp_path, later):
+    write(store := opened(tmp_path, 12), *range(8))
+    prioritize(store, [0, 1, 2], 10, ttl=100)
+    with closing(sqlite3.connect(store.root / "index.sqlite")) as database:
+        triggers = "".join(f"DROP TRIGGER sum_{name};" for name in ("added", "removed", "changed"))
+        database.executescript(f"{triggers} DROP TABLE prioritised")
+
+        def num_prioritised():
+            return database.execute("SELECT size FROM prioritised").fetchone()[0] / ENTRY
+
+        prioritize(store, [2, 3], 20)
+        assert num_prioritised() == 4
+        store.remove([identity(3).name])
+        assert num_prioritised() == 3
+        later(200)
+        prioritize(store, [4], 5)
+        assert num_prioritised() == 2

@@ -15,6 +15,18 @@ _SCHEMA = (
     "CREATE INDEX IF NOT EXISTS by_end ON priorities (until)",
     "CREATE TRIGGER IF NOT EXISTS gone AFTER DELETE ON entries BEGIN DELETE FROM priorities WHERE name = old.name; END",
 )
+# Triggers keep this sum, so it stays right whichever release changes the entries.
+_SUM = (
+    "SAVEPOINT sum",
+    f"CREATE TABLE prioritised AS SELECT total(size) AS size FROM entries WHERE used >= {STEP}",
+    f"""CREATE TRIGGER sum_added AFTER INSERT ON entries WHEN new.used >= {STEP}
+    BEGIN UPDATE prioritised SET size = size + new.size; END""",
+    f"""CREATE TRIGGER sum_removed AFTER DELETE ON entries WHEN old.used >= {STEP}
+    BEGIN UPDATE prioritised SET size = size - old.size; END""",
+    f"""CREATE TRIGGER sum_changed AFTER UPDATE OF used ON entries WHEN (new.used >= {STEP}) != (old.used >= {STEP})
+    BEGIN UPDATE prioritised SET size = size + new.size * ((new.used >= {STEP}) - (old.used >= {STEP})); END""",
+    "RELEASE sum",
+)
 _GRANT = """
 INSERT INTO priorities SELECT name, :priority, :until FROM entries WHERE name = :name AND used > 0
 ON CONFLICT (name, priority) DO UPDATE SET until = max(until, :until)
@@ -31,7 +43,8 @@ class Priorities:
 
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
-        for statement in _SCHEMA:
+        has_sum = database.execute("SELECT 1 FROM sqlite_master WHERE name = 'prioritised'").fetchone()
+        for statement in _SCHEMA if has_sum else (*_SCHEMA, *_SUM):
             database.execute(statement)
 
     def grant(self, names: Iterable[str], priority: int, until: float) -> None:
@@ -47,9 +60,8 @@ class Priorities:
 
     def limit_to(self, num_bytes: float) -> None:
         """The lowest and then the oldest end early."""
-        prioritised = f"FROM entries WHERE used >= {STEP}"
-        excess, keys = self._database.execute(f"SELECT total(size) {prioritised}").fetchone()[0] - num_bytes, []
-        for key, size in self._database.execute(f"SELECT name, size {prioritised} ORDER BY used"):
+        excess, keys = self._database.execute("SELECT size FROM prioritised").fetchone()[0] - num_bytes, []
+        for key, size in self._database.execute(f"SELECT name, size FROM entries WHERE used >= {STEP} ORDER BY used"):
             if excess <= 0:
                 break
             keys.append(key)
