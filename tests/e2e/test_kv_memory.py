@@ -67,6 +67,15 @@ def test_the_flag_is_honoured(sizes, name):
 
 
 @pytest.mark.full
+@pytest.mark.parametrize("name", ["dense", "vision"])
+@pytest.mark.parametrize("options", [dict(kv_cache_memory_bytes=20 * MIB), GRAPHS], ids=["few blocks", "graphs"])
+def test_the_log_gives_the_size_of_the_blocks(sizes, name, options):
+    found = sizes(name, 1024, **options)
+    # A block has K and V for 128 tokens, in two layers of two heads.
+    assert found.mib("cache takes {}") == pytest.approx(found.num_blocks * 2 * 128 * 2 * 2 * 128 * 2 / MIB, abs=6)
+
+
+@pytest.mark.full
 def test_a_size_that_cannot_fit_is_refused(sizes):
     with pytest.raises(AssertionError, match=r"--kv-cache-memory-bytes \d+ .* does not fit: .* has room for \d+"):
         sizes("dense", 1024, kv_cache_memory_bytes=(1024 if IS_SIMULATED else 1 << 20) * MIB)

@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+import torch
+from torch.utils._pytree import tree_leaves
 from typing_extensions import override
 
 from vllm_ascend_cache import settings
@@ -24,7 +26,7 @@ _COPIES_IN_A_CONVERSION = 2
 class SizingWorker(_Worker):
     # None if the plugin has no part in the size.
     _step: Step | None = None
-    _kv_bytes = _left_by_the_trial = 0
+    _left_by_the_trial = 0
 
     @override
     def determine_available_memory(self) -> int:
@@ -41,13 +43,6 @@ class SizingWorker(_Worker):
         num_bytes = self._choose(Memory(allowed, free, self._scratch_share()), int(halved * allocated_per_byte))
         self.available_kv_cache_memory_bytes = halved if num_bytes is None else int(num_bytes / allocated_per_byte)
         return self.available_kv_cache_memory_bytes
-
-    @override
-    def initialize_from_config(self, *args: Any, **kwargs: Any) -> None:
-        npu = import_module("torch_npu").npu
-        before = npu.memory_allocated()
-        super().initialize_from_config(*args, **kwargs)
-        self._kv_bytes = npu.memory_allocated() - before
 
     @override
     def compile_or_warm_up_model(self) -> Any:
@@ -114,6 +109,13 @@ class SizingWorker(_Worker):
         num_tensors = 2 * self.model_config.get_num_layers_by_block_type(self.parallel_config, "attention")
         return _COPIES_IN_A_CONVERSION / max(2, num_tensors)
 
+    def _kv_bytes(self) -> int:
+        """Layers may share their memory."""
+        layers = self.vllm_config.compilation_config.static_forward_context.values()
+        tensors = tree_leaves([getattr(layer, "kv_cache", ()) for layer in layers])
+        storages = (tensor.untyped_storage() for tensor in tensors if isinstance(tensor, torch.Tensor))
+        return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
     def _report(self, step: Step) -> None:
         """The graphs have been captured, so the free memory shows what they really take."""
         npu = import_module("torch_npu").npu
@@ -122,7 +124,7 @@ class SizingWorker(_Worker):
         unused = npu.mem_get_info()[0] + self._left_by_the_trial - needed
         logger.info(
             "The KV cache takes %s on each chip, and %s stays unused in the largest step that was measured, of %s.",
-            *map(gib, (self._kv_bytes, max(0, unused), needed)),
+            *map(gib, (self._kv_bytes(), max(0, unused), needed)),
         )
         if unused < 0:
             logger.warning("That step lacks %s, and would end the engine. Make the KV cache smaller.", gib(-unused))
