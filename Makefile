@@ -5,7 +5,7 @@ LINES := 0.23 0.30 0.35
 CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/vllm-ascend-cache
 
 LINT_PACKAGES := ruff==0.17.8 mypy==2.5.0 import-linter==2.18
-IMAGE_PACKAGES := torch==2.10.0 aiohttp blake3 cachetools hypothesis matplotlib msgspec numpy prometheus-client psutil pydantic pytest pillow rich scipy tqdm xxhash
+IMAGE_PACKAGES := torch==2.10.0 aiohttp blake3 cachetools hypothesis matplotlib msgspec numpy prometheus-client psutil pydantic pytest pillow pyyaml rich scipy tqdm xxhash
 
 # $(call venv,PACKAGES) names an environment that holds them, and $(call install,PACKAGES) builds it once.
 venv = $(CACHE)/$(shell echo '$(1)' | sha256sum | cut -c-12)
@@ -46,7 +46,7 @@ servers:
 
 unit: servers
 	TORCH_DEVICE_BACKEND_AUTOLOAD=0 simulator/run pytest -q tests/ut
-	simulator/run pytest -q tests/simulator tests/stores
+	simulator/run pytest -q tests/simulator tests/stores tests/host
 
 # The Python and the torch of the real 0.23 image.
 unit-image: PYTHON = "$$(scripts/find-python 3.12 $(CACHE))"

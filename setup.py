@@ -18,15 +18,18 @@ setup(
         "blake3",
         "cachetools",
         "msgspec",
+        "multidict",
         "numpy",
         "prometheus-client",
         "psutil",
         "pydantic>=2",
+        "pyyaml",
         "pyzmq",
         "rich",
         "tqdm",
         "typing-extensions>=4.5",
         "xxhash>=2",
+        "yarl",
     ],
     # vLLM and vllm-ascend pin different versions of torch, so pip must never be asked to resolve them.
     extras_require={

@@ -1,4 +1,4 @@
-"""Four real engines with a tiny model and one disk: conversations through vllm-router, and dealt out in turn.
+"""Four real engines with a tiny model and one disk: conversations through `serve`, and dealt out in turn.
 
     simulator/run python -m benchmarks.replicas [--recipe hybrid]
 
@@ -19,9 +19,15 @@ def main() -> None:
     parser.add_argument("--recipe", choices=replicas.DEVICE_BLOCKS, default="vision")
     recipe = parser.parse_args().recipe
     with tempfile.TemporaryDirectory() as directory, replicas.fleet(recipe, Path(directory)) as fleet:
-        routes = {"vllm-router": lambda _: fleet.router, "Round robin": lambda number: fleet.replicas[number % 4]}
+        chat, front = fleet.path, lambda _: fleet.host.url
+        routes = {
+            "serve: chats": (front, chat, {}),
+            "serve: salted chats": (front, chat, {"cache_salt": "tenant"}),
+            "serve: Messages": (front, "/v1/messages", {}),
+            "Round robin": (lambda number: fleet.replicas[number % 4], chat, {}),
+        }
         print_header("Line", "Route", "Follow-ups at their prefix", "Tokens hit: device", "Host", "Disk")
-        for seed, (name, url_of) in enumerate(routes.items()):
+        for seed, (name, (url_of, fleet.path, fleet.fields)) in enumerate(routes.items()):
             turns = fleet.converse(replicas.first_turns(seed, 12), url_of, num_turns=3)
             host, disk = (sum(turn.restored[tier] for turn in turns) for tier in ("host", "disk"))
             device, total = sum(turn.num_cached for turn in turns) - host - disk, sum(one.num_tokens for one in turns)

@@ -5,4 +5,4 @@ FROM ${BASE}
 
 COPY setup.py pyproject.toml README.md LICENSE /tmp/plugin/
 COPY vllm_ascend_cache /tmp/plugin/vllm_ascend_cache
-RUN pip install --no-cache-dir "/tmp/plugin[valkey]" && rm -rf /tmp/plugin
+RUN pip install --no-cache-dir "/tmp/plugin[valkey]" vllm-router==0.1.17 && rm -rf /tmp/plugin

@@ -1,4 +1,4 @@
-"""An OpenAI client with a seed and a pinned system prompt, for a server that examples/serve.sh has started.
+"""An OpenAI client with a seed and a pinned system prompt, for a server that `vllm-ascend-cache serve` has started.
 
 python examples/client.py [URL]
 """

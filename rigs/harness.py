@@ -213,10 +213,11 @@ def _wait_until_healthy(client, process):
 
 
 @contextmanager
-def server(model, directory, env=None, command=("vllm", "serve"), **options):
-    """`vllm serve model` on loopback, with `options` as flags. Its log is kept in `directory`."""
+def server(model, directory, env=None, flags=(), **options):
+    """`vllm serve model` on loopback, with `flags` and then `options`. Its log is kept in `directory`."""
     port, log = free_port(), directory / "server.log"
-    command = [*command, str(model), *_flags(BASE_OPTIONS | options | dict(host="127.0.0.1", port=port))]
+    options = BASE_OPTIONS | options | dict(host="127.0.0.1", port=port)
+    command = ["vllm", "serve", str(model), *flags, *_flags(options)]
     with log.open("w") as file:
         process = subprocess.Popen(
             command, env=os.environ | (env or {}), stdout=file, stderr=file, cwd=directory, start_new_session=True

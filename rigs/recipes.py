@@ -1,10 +1,11 @@
-"""The flags of examples/serve.sh, as vLLM's own parser reads them, and a tiny model for each recipe."""
+"""The flags of each recipe of `serve`, as vLLM's own parser reads them, and a tiny model for each."""
 
+import argparse
 import dataclasses
-import os
-import subprocess
 
-from rigs import harness, tiny_models, tiny_quantised
+from rigs import tiny_models, tiny_quantised
+from vllm_ascend_cache.tools import serve
+from vllm_ascend_cache.tools.serve.plan import Plan
 
 # Each builds its model in a directory.
 MODELS = {
@@ -17,17 +18,23 @@ MODELS = {
 }
 
 
-def engine_options(recipe, directory):
-    """Those that the script's command line sets. A `vllm` that only prints its arguments takes the real one's place."""
+def plan(*arguments):
+    """That of `vllm-ascend-cache serve`."""
+    serve.add_parser((parser := argparse.ArgumentParser()).add_subparsers())
+    args, others = parser.parse_known_args(["serve", *map(str, arguments)])
+    args.other_flags = others
+    return Plan(args)
+
+
+def flags(recipe):
+    """Those for `vllm serve`, after the model, the host and the port."""
+    return plan("model", "--recipe", recipe).replica(0).arguments[7:]
+
+
+def engine_options(recipe):
     from vllm import EngineArgs
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-    (printer := directory / "vllm").write_text("#!/bin/sh\nprintf '%s\\n' \"$@\"\n")
-    printer.chmod(0o700)
-    env = os.environ | {"PATH": f"{directory}:{os.environ['PATH']}"}
-    _, _, *flags = subprocess.check_output([harness.EXAMPLES / "serve.sh", recipe], env=env, text=True).splitlines()
-    parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
-    given, for_the_server = parser.parse_known_args(flags)
-    assert for_the_server == ["--host", "127.0.0.1", "--enable-prompt-tokens-details"]
-    names = {flag.removeprefix("--").replace("-", "_") for flag in flags}
+    given, _ = EngineArgs.add_cli_args(FlexibleArgumentParser()).parse_known_args(flags(recipe))
+    names = {flag.removeprefix("--").replace("-", "_") for flag in flags(recipe)}
     return {field.name: getattr(given, field.name) for field in dataclasses.fields(EngineArgs) if field.name in names}

@@ -1,35 +1,18 @@
-"""Real engines behind the real vllm-router, as examples/replicas/run.py starts them, and conversations to send."""
+"""Real engines behind `vllm-ascend-cache serve`, and conversations to send."""
 
-import os
 import random
 import re
-import socket
-import subprocess
-import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager
 from typing import NamedTuple
 
-import httpx
+from rigs import harness, hosts, media, recipes
+from rigs.tiers import disk
 
-from rigs import harness, media, recipes
-from rigs.waiting import wait_until
-
-EXAMPLE = harness.EXAMPLES / "replicas"
 # Each holds about one conversation.
 DEVICE_BLOCKS = {"vision": 12, "hybrid": 22}
-
-
-def free_ports(num_replicas):
-    """A router's port, with free ones where the example puts the others. The system hands out none of these."""
-    while True:
-        port = random.SystemRandom().randrange(10_000, 30_000)
-        offsets = [0, 99, *(first + number for first in (100, 200) for number in range(num_replicas))]
-        with suppress(OSError), ExitStack() as stack:
-            for offset in offsets:
-                stack.enter_context(socket.create_server(("127.0.0.1", port + offset)))
-            return port
+_PARTS_OF_A_PROMPT = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 
 
 class Turn(NamedTuple):
@@ -45,25 +28,18 @@ class Turn(NamedTuple):
 
 
 class Fleet:
-    def __init__(self, model, port, num_replicas, process, log):
-        self.router = f"http://127.0.0.1:{port}"
-        self.replicas = [f"http://127.0.0.1:{port + 100 + number}" for number in range(num_replicas)]
-        self.client = httpx.Client(timeout=harness.TIMEOUT, trust_env=False)
-        self._model, self._process, self._log = model, process, log
-
-    def await_ready(self, name, times=1):
-        def is_ready():
-            assert self._process.poll() is None, self._log.read_text()
-            return self._log.read_text().count(f"{name} is ready") >= times
-
-        wait_until(is_ready, 3 * harness.TIMEOUT)
-
-    def pid_of(self, name):
-        return int(re.findall(rf"{name} is starting as process (\d+)", self._log.read_text())[-1])
+    def __init__(self, model, host):
+        self.model, self.host, self.client, self.replicas = model, host, host.client, host.replicas
+        # For each request.
+        self.path, self.fields = "/v1/chat/completions", {}
 
     def chat(self, url, text):
-        body = {"model": self._model, "messages": [{"role": "user", "content": text}], "max_tokens": 2, "seed": 1}
-        usage = self.client.post(f"{url}/v1/chat/completions", json=body).raise_for_status().json()["usage"]
+        """Each line is a message. Returns the prompt's tokens, and those that hit."""
+        messages = [{"role": "user", "content": line} for line in text.splitlines()]
+        body = {"model": self.model, "messages": messages, "max_tokens": 2} | self.fields
+        usage = self.client.post(url + self.path, json=body).raise_for_status().json()["usage"]
+        if "input_tokens" in usage:
+            return sum(usage.get(name) or 0 for name in _PARTS_OF_A_PROMPT), usage.get("cache_read_input_tokens", 0)
         return usage["prompt_tokens"], (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
 
     def restored(self, urls=None):
@@ -88,7 +64,7 @@ class Fleet:
             list(pool.map(self.chat, map(url_of, range(len(texts))), texts))
         for _ in range(num_turns):
             for index in rng.sample(range(len(texts)), len(texts)):
-                texts[index] += digits(rng, 70)
+                texts[index] += "\n" + digits(rng, 70)
                 before = self.restored()
                 num_tokens, num_cached = self.chat(url_of(len(turns)), texts[index])
                 turns.append(Turn(num_tokens, num_cached, self.restored() - before))
@@ -106,21 +82,11 @@ def first_turns(seed, count):
 
 
 @contextmanager
-def fleet(recipe, directory, num_replicas=4):
-    """Only sizes and the chat template differ from the example's flags."""
+def fleet(recipe, directory, num_replicas=4, flags=(), key=None):
+    """Only sizes, the tiers and the chat template differ from the recipe's flags."""
     (model := directory / "model").mkdir()
     recipes.MODELS[recipe](model)
-    port, log = free_ports(num_replicas), directory / "run.log"
-    flags = f"--replicas {num_replicas} --recipe {recipe} --port {port} --host-gib 0.5 --disk-size 2GiB"
-    flags += f" --max-model-len 1024 --num-gpu-blocks-override {DEVICE_BLOCKS[recipe]} --max-num-seqs 4"
-    command = [sys.executable, EXAMPLE / "run.py", model, *flags.split(), "--chat-template", media.TEMPLATE]
-    with log.open("w") as file:
-        process = subprocess.Popen(command, cwd=directory, env=os.environ | harness.FORK, stdout=file, stderr=file)
-    try:
-        running = Fleet(str(model), port, num_replicas, process, log)
-        with running.client:
-            running.await_ready("router")
-            yield running
-    finally:
-        process.terminate()
-        process.wait(harness.TIMEOUT)
+    sizes = f"--max-model-len 1024 --num-gpu-blocks-override {DEVICE_BLOCKS[recipe]} --max-num-seqs 4"
+    flags = ["--recipe", recipe, *sizes.split(), "--kv-offloading-size=0.5", "--chat-template", media.TEMPLATE, *flags]
+    with hosts.serving(model, directory, num_replicas, flags, harness.FORK | disk(directory / "disk"), key) as host:
+        yield Fleet(str(model), host)

@@ -1,6 +1,12 @@
 groups:
   - name: vllm-ascend-cache
     rules:
+      - alert: ReplicaDown
+        expr: up{job="vllm"} == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "The replica at {{ $labels.instance }} does not answer. The log of `vllm-ascend-cache serve` says why."
       - alert: KVTierDown
         expr: vllm:kv_tier_up == 0
         for: 2m

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from rigs import harness, servers
+from rigs import harness, recipes, servers
 from rigs.harness import EXAMPLES, LINE
 
 
@@ -95,9 +95,9 @@ def test_the_demo_shows_more_answers_reproduced_with_the_plugin():
 
 @pytest.mark.full
 @pytest.mark.parametrize("kind", ["dense", "hybrid"])
-def test_the_example_flags_start_a_server_with_nothing_idle(request, kind, tmp_path):
-    model, command = request.getfixturevalue(f"{kind}_model"), [EXAMPLES / "serve.sh", kind]
+def test_a_recipes_flags_start_a_server_with_nothing_idle(request, kind, tmp_path):
+    model = request.getfixturevalue(f"{kind}_model")
     options = dict(kv_offloading_size=0.1, skip_tokenizer_init=kind == "dense", enforce_eager=False)
-    with harness.server(model, tmp_path, harness.FORK, command, **options) as server:
+    with harness.server(model, tmp_path, harness.FORK, recipes.flags(kind), **options) as server:
         assert server.complete(prompt=[1, 2, 3], max_tokens=3, ignore_eos=True)["finish_reason"] == "length"
         assert "KV tiers (host). Idle: nothing." in server.log()

@@ -13,7 +13,7 @@ import httpx
 import pytest
 import yaml
 
-from rigs import harness, servers
+from rigs import harness, recipes, servers
 from rigs.commands import UploadFault, check, clear, warm
 from rigs.media import TEMPLATE, as_url, chat, image
 from rigs.stopping import WRITING, accounts, has_ended, listeners, stalled, turns_away
@@ -45,7 +45,7 @@ def fault(directory):
 def server(vision_model, store, directory, fault):
     env = harness.FORK | fault.env | disk(directory / "disk") | {"VLLM_ASCEND_CACHE_STORE_URL": store.url}
     options = dict(chat_template=TEMPLATE, max_model_len=256, max_num_batched_tokens=256, kv_offloading_size=0.05)
-    with harness.server(vision_model, directory, env, [harness.EXAMPLES / "serve.sh", "vision"], **options) as running:
+    with harness.server(vision_model, directory, env, recipes.flags("vision"), **options) as running:
         yield running
 
 
@@ -80,14 +80,14 @@ def ask(server, text):
     server.post("/v1/chat/completions", messages=chat(text * 130, as_url(image(0))), max_tokens=2).raise_for_status()
 
 
-def test_every_panel_has_data(server, prometheus):
+def test_every_panel_has_data_and_a_description(server, prometheus):
     for text in (" one", " two"):
         ask(server, text)
     wait_until(lambda: prometheus("query", query='vllm:kv_tier_written_bytes_total{tier="store"} > 0')["result"])
     for query in (target["expr"] for panel in PANELS for target in panel["targets"]):
-        assert prometheus("query", query=query.replace("$model", ".*").replace("$__rate_interval", "1m"))["result"], (
-            query
-        )
+        plain = re.sub(r"\$(model|replica)", ".*", query).replace("$__rate_interval", "1m")
+        assert prometheus("query", query=plain)["result"], query
+    assert all(panel["description"] for panel in PANELS)
 
 
 def test_a_warmed_request_hits_and_the_time_that_it_saved_is_counted(server, prometheus, tmp_path):
@@ -166,7 +166,7 @@ def test_a_forked_engine_does_not_hold_the_port(server):
     assert listeners(server) == [server.pid]
 
 
-def test_a_stopping_server_fails_its_health_check_while_it_saves_its_blocks(server, directory):
+def test_a_stopping_server_fails_its_health_check_while_it_saves_its_blocks(server, directory, prometheus):
     """It comes last, since it ends the server. connector/test_stop.py has the other ways to stop."""
     with stalled(directory / "disk"):
         ask(server, " four")
@@ -177,3 +177,4 @@ def test_a_stopping_server_fails_its_health_check_while_it_saves_its_blocks(serv
     ((num_saved, num_lost, _),) = accounts(server.log())
     assert num_saved > 0
     assert num_lost == 0
+    wait_until(lambda: "ReplicaDown" in {one["labels"]["alertname"] for one in prometheus("alerts")["alerts"]})

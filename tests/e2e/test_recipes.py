@@ -1,4 +1,4 @@
-"""Each recipe of examples/serve.sh on a tiny model of its kind: with graphs, and without them after a restart."""
+"""Each recipe of `serve` on a tiny model of its kind: with graphs, and without them after a restart."""
 
 import copy
 
@@ -33,7 +33,7 @@ def tokens(answer):
 def test_a_recipe_gives_the_same_tokens_and_bytes_with_graphs_and_without(recipe, tmp_path):
     (model := tmp_path / "model").mkdir()
     recipes.MODELS[recipe](model)
-    options = recipes.engine_options(recipe, tmp_path) | TINY
+    options = recipes.engine_options(recipe) | TINY
     options["skip_tokenizer_init"] = not (model / "tokenizer.json").exists()
     eager = {name: value for name, value in options.items() if name != "compilation_config"} | {"enforce_eager": True}
     env, (first, second) = EXACT | disk(tmp_path / "disk"), questions(recipe)
@@ -66,7 +66,7 @@ def test_a_recipe_gives_the_same_tokens_and_bytes_with_graphs_and_without(recipe
 
 @pytest.mark.full
 def test_the_hybrid_recipe_answers_images_as_stock_does_and_restores_them(hybrid_model, tmp_path):
-    options = recipes.engine_options("hybrid", tmp_path) | TINY | dict(limit_mm_per_prompt={"image": 2, "video": 0})
+    options = recipes.engine_options("hybrid") | TINY | dict(limit_mm_per_prompt={"image": 2, "video": 0})
     # Stock has no tiers here, and needs no drafts to give the expected tokens.
     plain = dict(mamba_ssm_cache_dtype="float16", limit_mm_per_prompt=options["limit_mm_per_prompt"])
     pictures = media.image(0), media.image(1, 75, 190, 3)
@@ -91,7 +91,7 @@ def test_the_hybrid_recipe_answers_images_as_stock_does_and_restores_them(hybrid
 
 @pytest.mark.full
 def test_tiers_with_nothing_to_do_add_no_launch_and_no_wait_to_a_decode_step(dense_model, tmp_path):
-    options = recipes.engine_options("dense", tmp_path) | TINY | dict(skip_tokenizer_init=True, async_scheduling=False)
+    options = recipes.engine_options("dense") | TINY | dict(skip_tokenizer_init=True, async_scheduling=False)
     counts = []
     for name, size in [("tiers", 0.1), ("none", None)]:
         env = disk(tmp_path / "disk") if size else {}

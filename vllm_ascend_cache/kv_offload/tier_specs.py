@@ -6,6 +6,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from vllm_ascend_cache.common import host_memory
 from vllm_ascend_cache.common.log import logger
 from vllm_ascend_cache.settings import SettingError, Settings, variable
 from vllm_ascend_cache.storage.base import StorageBackend
@@ -27,6 +28,10 @@ class TierSpec(NamedTuple):
     storage: StorageBackend
     capacity: int | None = None
     write_rate: float | None = None
+
+
+def staging_bytes() -> int:
+    return min(MOST_STAGING_BYTES, host_memory.available()[0] // 4)
 
 
 def names(options: Settings) -> list[str]:

@@ -8,14 +8,16 @@ import base64
 import json
 import os
 import re
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import AsyncIterator, Iterable, Mapping
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from typing import TypeVar
 from urllib.parse import SplitResult, unquote, urlsplit
 
 import aiohttp
 import msgspec
 
+# `serve` lists its replicas here, and passes on what comes for one of them under its number.
+REPLICAS = "/replicas"
 _KEY_VARIABLES = ("VLLM_API_KEY", "OPENAI_API_KEY")
 _CONNECT_SECONDS = 10
 # The waits before each new try, if the server is busy or has closed an idle connection.
@@ -44,6 +46,10 @@ class Model(msgspec.Struct):
 
 class _Models(msgspec.Struct):
     data: list[Model]
+
+
+class _Replicas(msgspec.Struct):
+    replicas: list[str]
 
 
 class _Usage(msgspec.Struct):
@@ -89,11 +95,15 @@ class Reply(msgspec.Struct):
 class Client:
     """Goes straight to the server, whatever proxy the environment names. Everything here can raise ServerError."""
 
-    def __init__(self, url: str, timeout: float, data_parallel_rank: int | None) -> None:
+    def __init__(self, url: str, timeout: float, data_parallel_rank: int | None, replica: int | None = None) -> None:
+        """With `replica`, `url` is the address of `serve`."""
         parts, self._timeout = _parse(url), timeout
         # Only this part of the URL may be shown.
         self._origin = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
         self._prefix = re.sub(r"(/v1(/models|(/chat)?/completions)?)?/*$", "", parts.path, count=1)
+        if replica is not None:
+            self._prefix += f"{REPLICAS}/{replica}"
+        self.name = self._origin + "".join(re.findall(rf"{REPLICAS}/\d+$", self._prefix))
         self._query = parts.query and f"?{parts.query}"
         user, password = unquote(parts.username or ""), unquote(parts.password or "")
         self._key_source, scheme, key = _credentials(user, password)
@@ -119,6 +129,17 @@ class Client:
                 # An adapter lists no length of its own.
                 return Model(model.id, model.max_model_len or models[0].max_model_len)
         raise ServerError(f"--model {name} is not served; use {' or '.join(model.id for model in models)}")
+
+    async def num_replicas(self) -> int | None:
+        """None unless this is the address of `serve`. Any trouble shows in the next call."""
+        with suppress(RequestError, ServerError):
+            return len((await self._call(REPLICAS, None, _Replicas, min(self._timeout, _CONNECT_SECONDS))).replicas)
+        return None
+
+    async def metrics(self) -> str:
+        """Raises RequestError if the server is not healthy."""
+        await self._text("/health", None, self._timeout)
+        return await self._text("/metrics", None, self._timeout)
 
     async def version(self) -> str | None:
         """vLLM's. A router may not pass the question on."""
@@ -146,6 +167,14 @@ class Client:
         return await self._call(path, body, kind, self._timeout)
 
     async def _call(self, path: str, body: Mapping[str, object] | None, kind: type[_T], seconds: float) -> _T:
+        text = await self._text(path, body, seconds)
+        try:
+            # msgspec's own parser refuses the NaN that a faulty device can put among the logprobs.
+            return msgspec.convert(json.loads(text), kind)
+        except (ValueError, msgspec.ValidationError):
+            raise RequestError("the answer is not in the form of OpenAI's API") from None
+
+    async def _text(self, path: str, body: Mapping[str, object] | None, seconds: float) -> str:
         method, url = "GET" if body is None else "POST", self._origin + self._prefix + path + self._query
         limit = aiohttp.ClientTimeout(total=seconds, sock_connect=_CONNECT_SECONDS)
         try:
@@ -169,17 +198,29 @@ class Client:
                 text = str(json.loads(text)["error"]["message"])
             failure = _Busy if status in _BUSY else RequestError
             raise failure(f"HTTP {status}: {self._safe(text) or 'no reason is given'}")
-        try:
-            # msgspec's own parser refuses the NaN that a faulty device can put among the logprobs.
-            return msgspec.convert(json.loads(text), kind)
-        except (ValueError, msgspec.ValidationError):
-            raise RequestError("the answer is not in the form of OpenAI's API") from None
+        return text
 
     def _safe(self, text: str) -> str:
         for secret in filter(None, self._secrets):
             text = text.replace(secret, "***")
         line = "".join(filter(str.isprintable, " ".join(text[: 10 * _LONGEST_MESSAGE].split())))
         return line if len(line) <= _LONGEST_MESSAGE else f"{line[:_LONGEST_MESSAGE]}..."
+
+
+@asynccontextmanager
+async def clients_for(urls: Iterable[str], timeout: float, rank: int | None = None) -> AsyncIterator[list[Client]]:
+    """One for each server. The address of `serve` stands for all its replicas."""
+    async with AsyncExitStack() as stack:
+
+        async def opened(url: str, replica: int | None = None) -> Client:
+            return await stack.enter_async_context(aclosing(Client(url, timeout, rank, replica)))
+
+        given = {url: await opened(url) for url in dict.fromkeys(urls)}
+        counts = await asyncio.gather(*(client.num_replicas() for client in given.values()))
+        clients: list[Client] = []
+        for (url, client), count in zip(given.items(), counts, strict=True):
+            clients += [await opened(url, number) for number in range(count)] if count else [client]
+        yield clients
 
 
 def _parse(url: str) -> SplitResult:

@@ -15,7 +15,7 @@ from typing import NoReturn
 from vllm_ascend_cache import __version__
 from vllm_ascend_cache.tools.passwords import without_passwords
 
-_SUBCOMMANDS = ("doctor", "check", "warm", "explain", "bench", "replay", "store")
+_SUBCOMMANDS = ("serve", "status", "doctor", "check", "warm", "explain", "bench", "replay", "store")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -30,7 +30,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", dest="command", required=True)
     for name in _SUBCOMMANDS:
         importlib.import_module(f"vllm_ascend_cache.tools.{name}").add_parser(subparsers)
-    args = parser.parse_args(arguments)
+    args, others = parser.parse_known_args(arguments)
+    if others and "other_flags" not in args:
+        parser.error(f"unrecognized arguments: {' '.join(others)}")
+    args.other_flags = others
     # vLLM logs to standard output by default, where its log would be mixed into the report.
     os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
     try:

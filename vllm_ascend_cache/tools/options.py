@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 URL_HELP = "the server's address, such as http://127.0.0.1:8000, with or without /v1"
+URLS_HELP = f"{URL_HELP}. The address of `serve` stands for all its replicas"
 LOG_HELP = "bodies for chat, completions, Messages or Responses, as lines or a JSON array; - for standard input"
 KEY_HELP = "The API key comes from VLLM_API_KEY or OPENAI_API_KEY."
 
@@ -22,6 +23,15 @@ def number(kind: type[int] | type[float], least: float, most: int) -> Callable[[
         raise argparse.ArgumentTypeError(f"{text!r} is not a plain {noun} from {least:g} to {most}")
 
     return parse
+
+
+def size(text: str) -> int:
+    from pydantic import ByteSize, TypeAdapter
+
+    with suppress(ValueError):
+        if (num_bytes := TypeAdapter(ByteSize).validate_python(text)) > 0:
+            return int(num_bytes)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 2GiB")
 
 
 def add_server_flags(parser: argparse.ArgumentParser, default_rank: int | None) -> None:

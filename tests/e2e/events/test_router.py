@@ -1,9 +1,8 @@
-"""The real vllm-router, started as the example starts it, reads the events of schedulers with a made-up worker."""
+"""The real vllm-router, with the flags that `serve` gives it, reads the events of schedulers with a made-up worker."""
 
 import json
 import os
 import subprocess
-import sys
 import threading
 from contextlib import ExitStack, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -14,8 +13,9 @@ import torch
 from vllm.config import LoRAConfig
 from vllm.lora.request import LoRARequest
 
+from rigs import recipes
 from rigs.harness import LINE
-from rigs.replicas import EXAMPLE, free_ports
+from rigs.hosts import free_ports
 from rigs.simulation.engine import BLOCK, SimulatedEngine
 from rigs.waiting import wait_until
 from tests.e2e.scheduler.support import prompt
@@ -28,7 +28,7 @@ class Replica(BaseHTTPRequestHandler):
     """Only says who it is. The tests give the schedulers their requests."""
 
     def do_GET(self):
-        self.answer(f'vllm:cache_config_info{{block_size="{BLOCK}"}} 1.0\n')
+        self.answer("")
 
     def do_POST(self):
         self.rfile.read(int(self.headers["Content-Length"]))
@@ -47,10 +47,12 @@ class Replica(BaseHTTPRequestHandler):
 @contextmanager
 def router(port, log):
     """Yields a function that gives the number of the replica to which a prompt is sent."""
-    ports = dict(ROUTER_PORT=port, ROUTER_METRICS_PORT=port + 99, FIRST_PORT=port + 100, FIRST_EVENT_PORT=port + 200)
-    env = os.environ | {"REPLICAS": "2", "MODEL": "rig", "PYTHONPATH": ""} | {k: str(v) for k, v in ports.items()}
+    command = recipes.plan("rig", "--replicas", 2, "--port", port).router(str(BLOCK)).arguments
+    for number in range(2):
+        # Straight to the replicas, since there is no relay here.
+        command = [word.replace(f":{port + 97}/{number}", f":{port + 100 + number}") for word in command]
     with log.open("a") as file:
-        process = subprocess.Popen([sys.executable, EXAMPLE / "router.py"], env=env, stdout=file, stderr=file)
+        process = subprocess.Popen(command, env=os.environ | {"PYTHONPATH": ""}, stdout=file, stderr=file)
 
     def route(tokens):
         assert process.poll() is None, log.read_text()
@@ -59,7 +61,7 @@ def router(port, log):
             return reply.raise_for_status().json()["port"] - port - 100
 
     try:
-        with httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False) as client:
+        with httpx.Client(base_url=f"http://127.0.0.1:{port + 98}", trust_env=False) as client:
             # With no hit and no load, it takes the same one every time.
             wait_until(lambda: route([1]) is not None)
             yield route

@@ -15,6 +15,12 @@ def server(monkeypatch):
 
 
 @pytest.fixture
+def second_server():
+    with serving() as running:
+        yield running
+
+
+@pytest.fixture
 def trace(tmp_path):
     """Two prompts of two full blocks and a partial one, asked for in turn."""
     path = tmp_path / "costs $5^ or $6.jsonl"

@@ -10,7 +10,7 @@ from typing import Any
 
 Body = dict[str, Any]
 # A status and a body, or None to close the connection without a word.
-Response = tuple[int, Body] | None
+Response = tuple[int, Body | str] | None
 
 
 def completion(num_tokens: int = 10, hits: dict[str, int] | None = None, **choice: Any) -> tuple[int, Body]:
@@ -32,6 +32,7 @@ class MockServer(ThreadingHTTPServer):
         self.authorization: str | None = None
         self.max_model_len = 8192
         self.prefix = self.query = ""
+        self.pages: dict[str, Response] = {}
         self.paths: list[str] = []
         self.bodies: list[Body] = []
         self.ranks: set[str | None] = set()
@@ -51,7 +52,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         models = [{"id": "base", "max_model_len": self.server.max_model_len}, {"id": "adapter"}]
-        pages = {"/v1/models": (200, {"data": models}), "/version": (200, {"version": "0.35.0"})}
+        pages = {"/v1/models": (200, {"data": models}), "/version": (200, {"version": "0.35.0"})} | self.server.pages
         if self.server.authorization not in (None, self.headers["Authorization"]):
             self._send(refusal(401, f"{self.headers['Authorization']} is wrong"))
         else:
@@ -70,7 +71,7 @@ class _Handler(BaseHTTPRequestHandler):
         if response:
             self.send_response(response[0])
             self.end_headers()
-            self.wfile.write(json.dumps(response[1]).encode())
+            self.wfile.write((response[1] if isinstance(response[1], str) else json.dumps(response[1])).encode())
 
     def log_message(self, *args: Any) -> None:
         """Tests read the command's standard error."""

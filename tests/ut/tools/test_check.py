@@ -181,3 +181,13 @@ def test_a_request_that_fails_among_others_ends_the_run_with_one_message(server,
     assert main(["check", server.url]) == 2
     assert capsys.readouterr().err == "vllm-ascend-cache check: a test request failed: HTTP 500: the engine died\n"
     assert not caplog.records
+
+
+def test_several_servers_each_get_a_report_and_the_worst_decides(server, second_server, capsys):
+    server.answer, second_server.answer = Model(), Model(wrong_block={"disk": 1})
+    assert main(["check", server.url, second_server.url, "--wait=0"]) == 1
+    out = capsys.readouterr().out
+    assert "Server 1 of 2: passed" in out and "Server 2 of 2: failed" in out and "127.0.0.1" not in out
+    second_server.stop()
+    assert main(["check", server.url, second_server.url, "--wait=0", "--json"]) == 2
+    assert [one["result"] for one in json.loads(capsys.readouterr().out)["servers"]] == ["passed", "unfinished"]

@@ -231,3 +231,19 @@ def test_a_mistake_in_the_command_is_named_before_anything_is_sent(warm, server,
     assert main(["warm", str(tmp_path / "missing"), "--url", server.url]) == 2
     assert "missing: No such file" in capsys.readouterr().err
     assert server.bodies == []
+
+
+@pytest.mark.parametrize("again", [[], ["--url"]], ids=["one flag", "two flags"])
+def test_every_server_gets_every_line(server, second_server, tmp_path, capsys, again):
+    (path := tmp_path / "requests.jsonl").write_text(as_text([CHAT, {"prompt": "a"}]))
+    second_server.answer = lambda body: completion(hits={"disk": 4})
+    assert main(["warm", "--json", "--concurrency=1", "--url", server.url, *again, second_server.url, str(path)]) == 0
+    found = [(one["url"], one["cached_tokens"]) for one in json.loads(capsys.readouterr().out)["servers"]]
+    assert found == [(server.url, None), (second_server.url, 8)]
+    assert server.bodies == second_server.bodies and len(server.bodies) == 2
+
+
+def test_a_server_that_is_down_is_named_and_the_others_are_warmed(warm, server, second_server):
+    second_server.stop()
+    status, out, err = warm([CHAT] * 3, "--url", second_server.url, as_json=False)
+    assert status == 2 and f"{server.url}: Warmed 3 line(s)" in out and f"warm: {second_server.url}: " in err

@@ -89,7 +89,7 @@ def changes(arguments: EngineArgs, line: str) -> dict[str, object]:
     if unknown := transfer.kv_connector_extra_config.keys() - {"offload_prompt_only"}:
         raise SettingError(f"{CONNECTOR} does not take {', '.join(sorted(unknown))} in kv_connector_extra_config.")
 
-    host_bytes = int(size * 2**30) if size else min(tier_specs.MOST_STAGING_BYTES, host_memory.available()[0] // 4)
+    host_bytes = int(size * 2**30) if size else tier_specs.staging_bytes()
     host_memory.require(host_bytes, f"--kv-offloading-size {size:g}" if size else "The host tier")
     tier_specs.check(options)
     transfer.kv_connector, transfer.kv_connector_module_path = CONNECTOR, f"{__package__}.connector"

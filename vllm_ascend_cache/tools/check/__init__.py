@@ -2,7 +2,7 @@
 
 import argparse
 
-from vllm_ascend_cache.tools.options import KEY_HELP, URL_HELP, add_server_flags, number
+from vllm_ascend_cache.tools.options import KEY_HELP, URLS_HELP, add_server_flags, number
 
 
 def add_parser(subparsers: argparse._SubParsersAction) -> None:
@@ -13,7 +13,7 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
         "The report has no prompt text, address or key, so you can paste it into a bug report.",
         epilog=f"{KEY_HELP} The exit status is 1 if a check failed, and 2 if the server cannot be tested.",
     )
-    parser.add_argument("url", metavar="URL", help=URL_HELP)
+    parser.add_argument("urls", metavar="URL", nargs="+", help=URLS_HELP)
     parser.add_argument("--model", help="the model or LoRA adapter to test (default: the server's model)")
     parser.add_argument(
         "--wait",

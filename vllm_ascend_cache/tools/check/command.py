@@ -1,50 +1,77 @@
-"""Runs the checks, and prints each as it ends."""
+"""Runs the checks on all the servers at once. With one server, it prints each as it ends."""
 
 import argparse
 import asyncio
 import json
 import sys
 import time
-from contextlib import aclosing
+from dataclasses import dataclass, field
 
 from vllm_ascend_cache import __version__
 from vllm_ascend_cache.tools.check.answers import Asker
 from vllm_ascend_cache.tools.check.checks import Result, run_checks
-from vllm_ascend_cache.tools.client import Client, RequestError, ServerError
+from vllm_ascend_cache.tools.client import Client, RequestError, ServerError, clients_for
 from vllm_ascend_cache.tools.finding import Finding
+
+# The worst first, each with its exit status.
+_VERDICTS = {"failed": 1, "unfinished": 2, "inconclusive": 0, "passed": 0}
+
+
+@dataclass
+class _Report:
+    prints_at_once: bool = False
+    results: list[Result] = field(default_factory=list)
+    problem: str | None = None
+
+    @property
+    def verdict(self) -> str:
+        statuses = {result.finding.status for result in self.results}
+        if "failed" in statuses:
+            return "failed"
+        return "unfinished" if self.problem else "inconclusive" if "warning" in statuses else "passed"
+
+    def add(self, result: Result) -> None:
+        self.results.append(result)
+        if self.prints_at_once:
+            print(result.finding.text(), flush=True)
+
+    def fields(self) -> dict[str, object]:
+        checks = [{**finding._asdict(), **figures} for finding, figures in self.results]
+        return dict(result=self.verdict, checks=checks, error=self.problem)
 
 
 def run(args: argparse.Namespace) -> int:
-    results: list[Result] = []
-    started, problem = time.monotonic(), None
-    try:
-        asyncio.run(_collect(args, results))
-    except ServerError as error:
-        problem = str(error)
-    except RequestError as error:
-        problem = f"a test request failed: {error}"
+    started = time.monotonic()
+    reports = asyncio.run(_check_all(args))
     seconds = round(time.monotonic() - started, 1)
-
-    statuses = {result.finding.status for result in results}
-    verdict = "inconclusive" if "warning" in statuses else "passed"
-    verdict, status = ("failed", 1) if "failed" in statuses else ("unfinished", 2) if problem else (verdict, 0)
+    verdict = min((report.verdict for report in reports), key=list(_VERDICTS).index)
+    # By their place, since the report holds no address.
+    names = [f"Server {number} of {len(reports)}: " * (len(reports) > 1) for number in range(1, len(reports) + 1)]
     if args.json:
-        checks = [{**finding._asdict(), **figures} for finding, figures in results]
-        print(json.dumps(dict(result=verdict, seconds=seconds, checks=checks, error=problem), indent=2))
-    elif results:
+        own = reports[0].fields() if len(reports) == 1 else {"servers": [report.fields() for report in reports]}
+        print(json.dumps(dict(result=verdict, seconds=seconds) | own, indent=2))
+    elif any(report.results for report in reports):
+        for name, report in zip(names, reports, strict=True) if len(reports) > 1 else ():
+            print(name + report.verdict, *(result.finding.text() for result in report.results), "", sep="\n")
         print(f"Result: {verdict}, in {seconds:.0f} s.")
-    if problem:
-        print(f"vllm-ascend-cache check: {problem}", file=sys.stderr)
-    return status
+    for name, report in zip(names, reports, strict=True):
+        if report.problem:
+            print(f"vllm-ascend-cache check: {name}{report.problem}", file=sys.stderr)
+    return _VERDICTS[verdict]
 
 
-async def _collect(args: argparse.Namespace, results: list[Result]) -> None:
-    def report(result: Result) -> None:
-        results.append(result)
-        if not args.json:
-            print(result.finding.text(), flush=True)
+async def _check_all(args: argparse.Namespace) -> list[_Report]:
+    try:
+        async with clients_for(args.urls, args.timeout, args.data_parallel_rank) as clients:
+            reports = [_Report(prints_at_once=len(clients) == 1 and not args.json) for _ in clients]
+            await asyncio.gather(*(_check(args, *pair) for pair in zip(clients, reports, strict=True)))
+    except ServerError as error:
+        return [_Report(problem=str(error))]
+    return reports
 
-    async with aclosing(Client(args.url, args.timeout, args.data_parallel_rank)) as client:
+
+async def _check(args: argparse.Namespace, client: Client, report: _Report) -> None:
+    try:
         served, vllm = await client.model(args.model), await client.version()
         model, max_model_len = served.id, served.max_model_len
         detail = (
@@ -52,6 +79,10 @@ async def _collect(args: argparse.Namespace, results: list[Result]) -> None:
             f"engine {args.data_parallel_rank}.\nChecked by vllm-ascend-cache {__version__}."
         )
         figures = dict(model=model, max_model_len=max_model_len, vllm_version=vllm, command_version=__version__)
-        report(Result(Finding("server", "ok", detail), figures))
+        report.add(Result(Finding("server", "ok", detail), figures))
         async for result in run_checks(Asker(client, model), max_model_len, args.wait):
-            report(result)
+            report.add(result)
+    except ServerError as error:
+        report.problem = str(error)
+    except RequestError as error:
+        report.problem = f"a test request failed: {error}"
