@@ -234,6 +234,7 @@ def test_an_acl_user_needs_only_the_documented_permissions(request, place, caplo
     running = request.getfixturevalue("nodes") if is_cluster else [request.getfixturevalue("server")]
     for node in running:
         node.client.flushall()
+        node.client.config_set("maxmemory", "1gb", "maxmemory-policy", "volatile-lru")
 
     def allow(*more):
         for node in running:
