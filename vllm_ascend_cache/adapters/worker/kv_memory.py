@@ -111,8 +111,9 @@ class SizingWorker(_Worker):
 
     def _kv_bytes(self) -> int:
         """Layers may share their memory."""
-        layers = self.vllm_config.compilation_config.static_forward_context.values()
-        tensors = tree_leaves([getattr(layer, "kv_cache", ()) for layer in layers])
+        layers = self.vllm_config.compilation_config.static_forward_context
+        groups = self.model_runner.kv_cache_config.kv_cache_groups
+        tensors = tree_leaves([layers[name].kv_cache for group in groups for name in group.layer_names])
         storages = (tensor.untyped_storage() for tensor in tensors if isinstance(tensor, torch.Tensor))
         return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
