@@ -28,7 +28,7 @@ demo:
 	fi
 
 test: servers
-	$(MAKE) --jobs=3 --keep-going --output-sync=target --no-print-directory $(E2E) lint unit SELECT='$(SELECT)'
+	$(MAKE) --jobs=5 --keep-going --output-sync=target --no-print-directory $(E2E) lint unit SELECT='$(SELECT)'
 
 test-full: unit-image
 	$(MAKE) --no-print-directory test SELECT=
