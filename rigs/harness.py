@@ -35,7 +35,7 @@ FORK = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
 
 # Importing vLLM is most of a start-up, so engines are forked from a process that has done it, unless they set these.
 _READ_ON_IMPORT = {"NPU_STANDIN_SATURATE", "VLLM_BATCH_INVARIANT", "VLLM_LOGGING_LEVEL"}
-multiprocessing.set_forkserver_preload(["vllm.entrypoints.llm"])
+multiprocessing.set_forkserver_preload(["vllm.entrypoints.llm", "torch._inductor.compile_fx", "numba", "pandas"])
 
 _ARCHITECTURES = ["Qwen3ForCausalLM", "Qwen3VLForConditionalGeneration", "Qwen3_5ForConditionalGeneration"]
 _ARCHITECTURES += ["Qwen3_5MTP", "LlamaForCausalLM", "MistralForCausalLM", "TransformersForCausalLM"]

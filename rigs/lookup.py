@@ -23,11 +23,12 @@ def adjusted_logits(prompt, output, options):
     logits = TABLE[[*prompt, *output][-1]].float()
     for token, bias in options.get("logit_bias", {}).items():
         logits[token] += bias
-    for token in {*prompt, *output}:
-        penalty = options.get("repetition_penalty", 1)
-        logits[token] *= 1 / penalty if logits[token] > 0 else penalty
+    if penalty := options.get("repetition_penalty"):
+        for token in {*prompt, *output}:
+            logits[token] *= 1 / penalty if logits[token] > 0 else penalty
     for token in set(output):
-        logits[token] -= options.get("frequency_penalty", 0) * output.count(token) + options.get("presence_penalty", 0)
+        if cost := options.get("frequency_penalty", 0) * output.count(token) + options.get("presence_penalty", 0):
+            logits[token] -= cost
 
     banned = set(range(VOCAB)) - set(options.get("allowed_token_ids", range(VOCAB)))
     for *start, last in options.get("_bad_words_token_ids", ()):

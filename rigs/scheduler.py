@@ -147,7 +147,11 @@ class Rig:
         kv_cache_config = self.kv_cache_config = _kv_cache_config(
             num_blocks + 1, block_size, layout, num_drafts, config
         )
-        with mock.patch.object(settings, "current", lambda: settings.Settings(**options or {})):
+        with (
+            mock.patch.object(settings, "current", lambda: settings.Settings(**options or {})),
+            # On 0.35 each new scheduler sets the level of every logger, which takes longer than most tests.
+            mock.patch("vllm_ascend.logger.apply_ascend_log_level", lambda *_: None, create=IS_BEFORE_0_35),
+        ):
             if stock:
                 config.scheduler_config.__class__ = SchedulerConfig
             else:

@@ -9,7 +9,7 @@ from unittest import mock
 
 import pytest
 
-from rigs.harness import BASE_OPTIONS, LINE
+from rigs.harness import BASE_OPTIONS, LINE, full_except_on
 from vllm_ascend_cache import plugin, settings
 from vllm_ascend_cache.upstream import versions
 
@@ -172,6 +172,7 @@ EngineArgs.create_engine_config(None)
 """
 
 
+@full_except_on("0.35")
 def test_off_or_on_an_unsupported_version_no_missing_target_stops_start_up(tmp_path):
     env = {name: value for name, value in os.environ.items() if not name.startswith(settings.PREFIX)}
     command = [sys.executable, "-c", WITHOUT_TARGETS]

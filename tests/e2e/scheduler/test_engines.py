@@ -33,6 +33,7 @@ def scrape(server):
     return values
 
 
+@harness.full_except_on("0.23")
 def test_a_hybrid_models_prioritised_prefix_survives_a_flood_and_gives_the_same_tokens(hybrid_model, tmp_path):
     options = tiny_models.HYBRID_OPTIONS | dict(enable_prefix_caching=True, num_gpu_blocks_override=25, max_num_seqs=2)
     options.update(max_model_len=512, max_num_batched_tokens=512)
