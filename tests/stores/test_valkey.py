@@ -267,7 +267,7 @@ def test_a_user_that_may_not_scan_can_still_reset_and_is_told_of_the_bytes(serve
         wait_until(lambda: "store clear --stale" in caplog.text)
         assert one.serve(A) == 0
         one.settle()
-    assert len(server.blocks()) == 12
+    assert len(server.blocks()) == 12 and "is suspended" not in caplog.text
 
 
 @pytest.mark.parametrize("credentials", ["", f":{IN_URL}x@", f"nobody:{IN_URL}@", f"blind:{IN_URL}@"])

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import cast
 
 from valkey import Valkey
+from valkey.exceptions import NoPermissionError
 
 from vllm_ascend_cache.storage.blobs import Blob
 from vllm_ascend_cache.storage.erasures import HEAD_BYTES
@@ -83,6 +84,11 @@ def blob_key(blob: Blob) -> str:
 
 def scan_keys(nodes: Nodes, prefix: str) -> Iterator[tuple[Valkey, str]]:
     for client in nodes.primaries():
-        # SCAN may return a key more than once.
-        for key in set(client.scan_iter(f"{prefix}*", count=1000)):
+        try:
+            # SCAN may return a key more than once.
+            keys = set(client.scan_iter(f"{prefix}*", count=1000))
+        except NoPermissionError as error:
+            # Not `Unreachable`, which would suspend a tier whose reads and writes work.
+            raise PermissionError(f"{nodes.name}: {error}") from None
+        for key in keys:
             yield client, key.decode(errors="replace")
