@@ -6,6 +6,7 @@ A body with `"hold": true` is answered only by a stream's first chunk. `/state` 
 import argparse
 import asyncio
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -56,14 +57,20 @@ async def handle(request):
     return web.json_response(seen | {"token_ids": [1, 2, 3]})
 
 
-async def flush(_):
+async def serve():
+    """As in vLLM, a repeated signal changes nothing. A killed parent sends one for each of its threads."""
+    is_stopping = asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, is_stopping.set)
+    app = web.Application(client_max_size=1 << 30, handler_args={"auto_decompress": False})
+    app.router.add_route("*", "/{path:.*}", handle)
+    await (runner := web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1)).setup()
+    await web.TCPSite(runner, OPTIONS.host, OPTIONS.port).start()
+    await is_stopping.wait()
+    await runner.cleanup()
     await asyncio.sleep(0.3)
     (DIRECTORY / f"flushed-{NUMBER}").touch()
 
 
 if (DIRECTORY / f"broken-{NUMBER}").exists():
     sys.exit("ValueError: this replica is broken")
-app = web.Application(client_max_size=1 << 30, handler_args={"auto_decompress": False})
-app.router.add_route("*", "/{path:.*}", handle)
-app.on_cleanup.append(flush)
-web.run_app(app, host=OPTIONS.host, port=OPTIONS.port, handler_cancellation=True, shutdown_timeout=0.1, print=None)
+asyncio.run(serve())
