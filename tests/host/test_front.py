@@ -173,6 +173,20 @@ def test_a_websocket_passes_with_its_headers_and_its_reason_for_closing(host):
     assert asyncio.run(talk()) == ("Hello, tenant", (4000, "done"))
 
 
+@pytest.mark.parametrize("prefix", ["", "/replicas/0"])
+def test_a_preflight_has_no_key_and_so_opens_no_websocket(host, prefix):
+    headers = {"Connection": "Upgrade", "Upgrade": "websocket", "Sec-WebSocket-Version": "13", "X-Cache-Salt": "a"}
+    headers["Sec-WebSocket-Key"] = "A" * 22 + "=="
+    assert httpx.options(f"{host.url}{prefix}/v1/realtime", headers=headers, trust_env=False).status_code == 400
+
+
+def test_a_preflight_reaches_one_replica_without_its_body_and_nothing_is_rendered(host):
+    before, body = states(host), {"model": "model", "messages": [user("a")]}
+    seen = httpx.request("OPTIONS", host.url + PATHS[0], json=body, trust_env=False).json()
+    new = [path for old, now in zip(before, states(host), strict=True) for path in now["paths"][len(old["paths"]) :]]
+    assert (new, seen["body"]) == ([PATHS[0]], "")
+
+
 def test_a_stored_response_is_found_on_its_replica(host):
     assert [host.client.get(f"/v1/responses/{number}").json()["replica"] for number in range(4)] == [0, 1, 2, 3]
     assert host.client.get("/v1/responses/9").status_code == 404

@@ -47,8 +47,9 @@ class Front:
         is_read = request.method in (hdrs.METH_GET, hdrs.METH_HEAD)
         if is_read and request.path == "/health":
             return web.Response() if any(one.is_ready for one in self._replicas) else _none_is_ready()
-        # A browser's question for CORS never has a key.
-        if self._keys and request.method != hdrs.METH_OPTIONS and not self._has_a_key(request.headers):
+        # A browser's question for CORS never has a key. So it gets no body, no router and no WebSocket.
+        is_preflight = request.method == hdrs.METH_OPTIONS
+        if self._keys and not is_preflight and not self._has_a_key(request.headers):
             return error(401, "Unauthorized: send the API key as `Authorization: Bearer KEY`.")
         if is_read and request.path == REPLICAS:
             return web.json_response({"replicas": [one.url for one in self._replicas]})
@@ -58,7 +59,7 @@ class Front:
             return error(413, f"A request may have {LARGEST_BODY >> 20} MiB at most.")
         if not _is_text(request.raw_headers):
             return error(400, "A header must be UTF-8.")
-        body, path = await request.read(), request.rel_url.raw_path_qs
+        body, path = b"" if is_preflight else await request.read(), request.rel_url.raw_path_qs
         named = _ONE_REPLICA.fullmatch(path)
         forwarder = Forwarder(request, named[2] if named else path, body, self._session, key_headers(self._keys))
         if named:
@@ -67,7 +68,8 @@ class Front:
             return await self._to_one(request, forwarder, [self._replicas[int(named[1])]])
         if request.method == hdrs.METH_POST and _FOR_ALL.fullmatch(request.path):
             return await self._to_all(forwarder)
-        async with self._routing.choice_for(request, body) if self._routing else nullcontext() as number:
+        routing = None if is_preflight else self._routing
+        async with routing.choice_for(request, body) if routing else nullcontext() as number:
             # The others stand in while the router is down, or has yet to hear that its choice is.
             chosen = None if number is None else self._replicas[number]
             order = sorted(self._replicas, key=lambda one: (one is not chosen, self._num_in_flight[one]))
@@ -84,7 +86,7 @@ class Front:
         for replica in ready:
             self._num_in_flight[replica] += 1
             try:
-                if request.headers.get(hdrs.UPGRADE, "").lower() == "websocket":
+                if request.method == hdrs.METH_GET and request.headers.get(hdrs.UPGRADE, "").lower() == "websocket":
                     return await forwarder.join_sockets(replica.url)
                 answer = await forwarder.send(replica.url)
                 if answer.status != 404 or replica is ready[-1] or not request.path.startswith(_STORED):
